@@ -1,0 +1,1 @@
+"""The parts of mcpyard that touch the world."""

@@ -1,0 +1,40 @@
+"""What a worker is told at its start. The command line fills these in from flags and variables."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+
+class SettingsError(Exception):
+    """The settings or the surroundings do not let a command run. The message names the cause and the fix."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class NatsSettings:
+    urls: tuple[str, ...] = field(repr=False)  # a URL may hold a password
+    user: str | None = None
+    password: str | None = field(default=None, repr=False)
+    ca: Path | None = None
+    cert: Path | None = None
+    key: Path | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkerSettings:
+    nats: NatsSettings
+    secret_keys: tuple[str, ...] = field(repr=False)
+    grace_seconds: float = 30
+
+
+@dataclass(frozen=True, kw_only=True)
+class GatewaySettings(WorkerSettings):
+    host: str = "127.0.0.1"
+    port: int = 8420
+    admin_token: str | None = field(default=None, repr=False)
+    allowed_origins: frozenset[str] = frozenset()
+    open: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class InvokerSettings(WorkerSettings):
+    max_sessions: int = 256
+    secrets_dir: Path | None = None
