@@ -1,0 +1,1 @@
+"""All that `mcpyard up` needs to run a whole deployment on one machine."""

@@ -1,0 +1,49 @@
+"""The `mcpyard` command: which commands there are, and how a failure becomes a message and an exit status.
+
+A command's module imports what is slow (the SDK, the servers, NATS) inside the command, so `--help` stays instant.
+"""
+
+import sys
+from typing import Annotated, NoReturn
+
+import typer
+
+from mcpyard.services.cli import serve, up
+from mcpyard.services.cli.errors import BAD_SETTINGS, FAILED, PREFIX, CommandError
+from mcpyard.services.settings import SettingsError
+
+# Typer's own tracebacks can show local variables, and those hold secrets.
+app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+app.add_typer(up.commands)
+app.add_typer(serve.commands)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"mcpyard {version('mcpyard')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """An MCP gateway that gives each caller its own tools and account, and keeps the record. Start with `up`."""
+
+
+def main() -> None:
+    try:
+        app(prog_name="mcpyard")
+    except SettingsError as error:
+        _fail(error, BAD_SETTINGS)
+    except CommandError as error:
+        _fail(error, FAILED)
+
+
+def _fail(error: Exception, status: int) -> NoReturn:
+    print(f"{PREFIX}{error}", file=sys.stderr)
+    sys.exit(status)

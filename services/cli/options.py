@@ -1,0 +1,62 @@
+"""The flags that several commands share. Each has a variable; a secret has no flag, since `ps` shows flags."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+Host = Annotated[str, typer.Option(envvar="MCPYARD_HOST", metavar="ADDRESS", help="The address to listen on.")]
+Port = Annotated[int, typer.Option(envvar="MCPYARD_PORT", metavar="N", min=1, max=65535, help="The port to listen on.")]
+Open = Annotated[
+    bool,
+    typer.Option(
+        "--open",
+        envvar="MCPYARD_OPEN",
+        help="For development: let callers with no key use the data plane, until the first key is minted.",
+    ),
+]
+AllowedOrigins = Annotated[
+    str,
+    typer.Option(
+        envvar="MCPYARD_ALLOWED_ORIGINS",
+        metavar="ORIGINS",
+        show_default=False,
+        help="Web origins that may call besides loopback ones, comma-separated.",
+    ),
+]
+MaxSessions = Annotated[
+    int,
+    typer.Option(
+        envvar="MCPYARD_MAX_SESSIONS", metavar="N", min=1, help="How many upstream sessions an invoker keeps at once."
+    ),
+]
+SecretsDir = Annotated[
+    Path | None,
+    typer.Option(
+        envvar="MCPYARD_SECRETS_DIR",
+        metavar="DIR",
+        exists=True,
+        file_okay=False,
+        resolve_path=True,
+        help="The folder in which an account's `credential_file` is looked up.",
+    ),
+]
+GraceSeconds = Annotated[
+    float,
+    typer.Option(
+        envvar="MCPYARD_GRACE_SECONDS",
+        metavar="SECONDS",
+        min=0,
+        max=86_400,
+        help="How long calls in flight may take to finish once a worker is told to stop.",
+    ),
+]
+Data = Annotated[
+    Path | None,
+    typer.Option(
+        envvar="MCPYARD_DATA",
+        metavar="DIR",
+        file_okay=False,
+        help="The folder in which `up` keeps its logs and secrets.  [default: ~/.local/share/mcpyard]",
+    ),
+]
