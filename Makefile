@@ -1,0 +1,58 @@
+# Needs Python 3.11 or newer, and make. Where there is apt, each target installs whatever else it lacks.
+
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/.installed
+SUDO = $(if $(filter 0,$(shell id -u)),,sudo)
+
+# $(call apt-install,PACKAGE)
+apt-install = { command -v apt-get >/dev/null && $(SUDO) apt-get update -qq && $(SUDO) apt-get install -qqy $(1); } \
+	|| { echo "Install $(1), then run make again." >&2; exit 2; }
+
+.PHONY: help install run test lint format check-wheel git
+
+help: ## List these targets
+	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/\1|\2/p' Makefile | awk -F'|' '{ printf "make %-12s %s\n", $$1, $$2 }'
+
+install: $(INSTALLED) ## Make .venv, with mcpyard and its development tools
+
+run: install ## Start mcpyard with mcp-server-time behind it, and print a key; ARGS go to `mcpyard up`
+	@exec $(BIN)/mcpyard up --demo $(ARGS)
+
+test: install git ## Run the tests; ARGS go to pytest
+	$(BIN)/pytest $(ARGS)
+
+lint: install ## Check style, types and the direction of imports
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
+
+format: install ## Mend what of the style can be mended by machine
+	$(BIN)/ruff check --fix-only
+	$(BIN)/ruff format
+
+# `build` makes the wheel from the sdist, so a file that is missing from either shows here.
+check-wheel: install ## Install the built wheel in an empty environment, and see it serve calls
+	scratch=$$(mktemp -d) && trap 'rm -rf "$$scratch"' EXIT \
+	&& $(BIN)/python -m build --quiet --outdir "$$scratch" \
+	&& $(BIN)/python -m venv "$$scratch/venv" \
+	&& "$$scratch/venv/bin/pip" install --quiet --constraint constraints.txt "$$scratch"/*.whl \
+	&& MCPYARD_UNDER_TEST="$$scratch/venv/bin/mcpyard" $(BIN)/pytest --quiet tests/end_to_end/test_calls.py
+
+# mcp-server-git, which the tests put behind the gateway, runs the real program.
+git:
+	@command -v git >/dev/null || $(call apt-install,git)
+
+$(INSTALLED): pyproject.toml constraints.txt | $(BIN)/pip
+	@echo "Installing mcpyard and its tools into .venv ..."
+	@$(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt --editable '.[dev]'
+	@touch $@
+
+# Debian's Python makes no virtual environment until a second package is installed.
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' \
+		|| { echo "mcpyard needs Python 3.11 or newer. Name one: make PYTHON=python3.11" >&2; exit 2; }
+	@package=$$($(PYTHON) -c 'import sys; print("python%d.%d-venv" % sys.version_info[:2])'); \
+		$(PYTHON) -c 'import ensurepip' 2>/dev/null || $(call apt-install,$$package)
+	$(PYTHON) -m venv .venv
