@@ -9,7 +9,7 @@ SUDO = $(if $(filter 0,$(shell id -u)),,sudo)
 apt-install = { command -v apt-get >/dev/null && $(SUDO) apt-get update -qq && $(SUDO) apt-get install -qqy $(1); } \
 	|| { echo "Install $(1), then run make again." >&2; exit 2; }
 
-.PHONY: help install run test lint format check-wheel git
+.PHONY: help install run test lint format check-wheel programs
 
 help: ## List these targets
 	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/\1|\2/p' Makefile | awk -F'|' '{ printf "make %-12s %s\n", $$1, $$2 }'
@@ -19,7 +19,7 @@ install: $(INSTALLED) ## Make .venv, with mcpyard and its development tools
 run: install ## Start mcpyard with mcp-server-time behind it, and print a key; ARGS go to `mcpyard up`
 	@exec $(BIN)/mcpyard up --demo $(ARGS)
 
-test: install git ## Run the tests; ARGS go to pytest
+test: install programs ## Run the tests; ARGS go to pytest
 	$(BIN)/pytest $(ARGS)
 
 lint: install ## Check style, types and the direction of imports
@@ -40,9 +40,10 @@ check-wheel: install ## Install the built wheel in an empty environment, and see
 	&& "$$scratch/venv/bin/pip" install --quiet --constraint constraints.txt "$$scratch"/*.whl \
 	&& MCPYARD_UNDER_TEST="$$scratch/venv/bin/mcpyard" $(BIN)/pytest --quiet tests/end_to_end/test_calls.py
 
-# mcp-server-git, which the tests put behind the gateway, runs the real program.
-git:
+# The tests run mcp-server-git, which needs git, and the README's example, which needs curl.
+programs:
 	@command -v git >/dev/null || $(call apt-install,git)
+	@command -v curl >/dev/null || $(call apt-install,curl)
 
 $(INSTALLED): pyproject.toml constraints.txt | $(BIN)/pip
 	@echo "Installing mcpyard and its tools into .venv ..."

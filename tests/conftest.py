@@ -11,6 +11,7 @@ def yard(tmp_path_factory):
     with Deployment(tmp_path_factory.mktemp("yard")) as shared:
         shared.up()
         yield shared
+    assert "Traceback" not in shared.processes[0].output, f"see {shared.processes[0].log}"
 
 
 @pytest.fixture

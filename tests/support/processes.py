@@ -107,10 +107,13 @@ class Process:
         self.wait()
 
     def freeze(self):
-        self._popen.send_signal(signal.SIGSTOP)
+        self.signal(signal.SIGSTOP)
 
     def thaw(self):
-        self._popen.send_signal(signal.SIGCONT)
+        self.signal(signal.SIGCONT)
+
+    def signal(self, number):
+        self._popen.send_signal(number)
 
     def close(self):
         """Ends it, whatever state a test left it in."""
