@@ -1,0 +1,46 @@
+"""The command as a whole: its help, its weight, and its flags."""
+
+import re
+from importlib.metadata import version
+from pathlib import Path
+
+import pytest
+from typer.main import get_command
+
+from mcpyard.services.cli.main import app
+
+HEAVY = {"mcp", "nats", "starlette", "uvicorn", "eventsourcing", "cryptography"}
+FLAGS = [flag for name in ("up", "gateway", "invoker") for flag in get_command(app).commands[name].params]
+
+
+def packages_loaded(import_times):
+    return set(re.findall(r"\| +(\w+)", import_times))
+
+
+def test_the_version_is_the_packages(deployment):
+    assert deployment.cli("--version").stdout == f"mcpyard {version('mcpyard')}\n"
+
+
+@pytest.mark.parametrize("arguments", [["--help"], ["--version"], ["gateway", "--help"]], ids=" ".join)
+def test_help_and_version_load_neither_the_sdk_nor_a_server(deployment, arguments):
+    done = deployment.cli(*arguments, PYTHONPROFILEIMPORTTIME=1)
+
+    assert done.returncode == 0
+    assert packages_loaded(done.stderr) & {"typer", *HEAVY} == {"typer"}
+
+
+def test_the_supervisor_loads_neither_the_sdk_nor_a_server(deployment):
+    done = deployment.cli("up", MCPYARD_ADMIN_TOKEN="short", PYTHONPROFILEIMPORTTIME=1)
+
+    assert "local.supervisor" in done.stderr
+    assert not packages_loaded(done.stderr) & HEAVY
+
+
+def test_every_flag_has_a_variable_named_after_it():
+    assert [flag.envvar for flag in FLAGS] == [f"MCPYARD_{flag.name.upper()}" for flag in FLAGS]
+
+
+def test_every_flag_and_variable_is_on_the_settings_page():
+    page = (Path(__file__).parents[2] / "docs/settings.md").read_text()
+
+    assert [word for flag in FLAGS for word in (flag.opts[0], flag.envvar) if f"`{word}" not in page] == []
