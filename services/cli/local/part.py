@@ -1,5 +1,6 @@
 """One process that `up` runs: how it is started, heard and stopped."""
 
+import re
 import signal
 import subprocess
 import sys
@@ -10,6 +11,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from threading import Thread
 from typing import IO
+
+# What NATS says at every start, which would only mislead beside the news of its death.
+_ROUTINE = re.compile(r"\[INF\]|Plaintext passwords")
 
 
 @contextmanager
@@ -67,7 +71,7 @@ class Part:
             for line in output:
                 if line.startswith("{") or "[ERR]" in line:  # a worker's JSON, or an error from NATS
                     say(line.rstrip())
-                elif "[INF]" not in line:
+                elif not _ROUTINE.search(line):
                     self._remarks.append(line)
 
 
