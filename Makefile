@@ -3,10 +3,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
-SUDO = $(if $(filter 0,$(shell id -u)),,sudo)
+APT = $(if $(filter 0,$(shell id -u)),,sudo) env DEBIAN_FRONTEND=noninteractive apt-get -qqy
 
 # $(call apt-install,PACKAGE)
-apt-install = { command -v apt-get >/dev/null && $(SUDO) apt-get update -qq && $(SUDO) apt-get install -qqy $(1); } \
+apt-install = { command -v apt-get >/dev/null && $(APT) update && $(APT) install $(1); } \
 	|| { echo "Install $(1), then run make again." >&2; exit 2; }
 
 .PHONY: help install run test lint format check-wheel programs
