@@ -1,0 +1,83 @@
+"""A key says who calls. Only its hash is stored."""
+
+import hashlib
+from datetime import datetime
+from typing import Literal
+
+from msgspec import field
+
+from mcpyard.events.aggregate import Aggregate, Event, Value, event
+from mcpyard.events.refusal import Code, Refusal
+
+Role = Literal["read", "operate", "admin"]
+
+
+def hash_of(secret: bytes) -> str:
+    """A secret is 256 random bits, so a fast hash with no salt is as strong as a slow one."""
+    return hashlib.sha256(secret).hexdigest()
+
+
+class Grant(Value, frozen=True, kw_only=True):
+    """All that a key may do. An empty grant allows nothing."""
+
+    label: str
+    clients: frozenset[str] = frozenset()
+    bundles: frozenset[str] = frozenset()
+    accounts: dict[str, str] = field(default_factory=dict)
+    role: Role | None = None
+    elevated: bool = False
+    exec: bool = False
+    expires_at: datetime | None = None
+    calls_per_minute: int | None = None
+
+    @property
+    def privileged(self) -> bool:
+        return self.role is not None or self.elevated or self.exec
+
+    def expired(self, at: datetime) -> bool:
+        return self.expires_at is not None and at >= self.expires_at
+
+
+class Key(Aggregate):
+    KIND = "key"
+
+    def clear(self) -> None:
+        self.grant: Grant | None = None
+        self.revoked = False
+
+    def mint(self, hash: str, grant: Grant) -> None:
+        self.record(KeyMinted, hash=hash, grant=grant)
+
+    def update(self, grant: Grant) -> None:
+        if self.revoked or (self.grant is not None and self.grant.expired(self.now)):
+            state = "revoked" if self.revoked else "expired"
+            raise Refusal(Code.CONFLICT, f"The key {self.name!r} is {state} and cannot be updated. Mint a new one.")
+        if grant != self.grant:
+            self.record(KeyUpdated, grant=grant)
+
+    def revoke(self) -> None:
+        if not self.revoked:
+            self.record(KeyRevoked)
+
+
+@event("key.minted")
+class KeyMinted(Event):
+    hash: str
+    grant: Grant
+
+    def apply(self, key: Key) -> None:
+        key.grant = self.grant
+
+
+@event("key.updated")
+class KeyUpdated(Event):
+    grant: Grant
+
+    def apply(self, key: Key) -> None:
+        key.grant = self.grant
+
+
+@event("key.revoked")
+class KeyRevoked(Event):
+    def apply(self, key: Key) -> None:
+        key.revoked = True

@@ -1,0 +1,93 @@
+"""The format of the call log.
+
+Each writer keeps a chain of its own. One batch is one line of JSON, which names the SHA-256 of that writer's batch
+before it. Arguments appear only as a keyed digest. A `principal` is `key:<id>`, `admin` or `open`.
+"""
+
+from datetime import datetime
+
+import msgspec
+from msgspec import Struct
+
+FORMAT = 1
+
+
+class Record(Struct, kw_only=True, omit_defaults=True, tag_field="type", gc=False):
+    id: str
+
+
+class Decided(Record, kw_only=True, omit_defaults=True):
+    """The question that the access decision was asked, where in the log it was asked, and what it led to."""
+
+    at: datetime
+    principal: str
+    endpoint: str
+    method: str
+    position: int
+    decision: int  # the version of the rules
+    name: str | None = None  # the tool or prompt as the caller named it; for a step, its composite
+    confirmed: bool = False
+    parent: str | None = None  # for a step: the id of its composite's call
+    step: str | None = None
+    client: str | None = None
+    account: str | None = None
+    tool: str | None = None
+    digest: str | None = None
+
+
+class Started(Decided, kw_only=True, omit_defaults=True, tag="started"):
+    """Stored before the upstream sees the call. With no `Ended`, the outcome is unknown."""
+
+
+class Denied(Decided, kw_only=True, omit_defaults=True, tag="denied"):
+    """A call that no upstream saw. `denial` is the access decision's reason; without one, a guard stopped it."""
+
+    code: str
+    denial: str | None = None
+
+
+class Ended(Record, kw_only=True, omit_defaults=True, tag="ended"):
+    outcome: str
+    duration_ms: float
+    code: str | None = None
+
+
+class Refused(Record, kw_only=True, omit_defaults=True, tag="refused"):
+    """A control-plane request that was refused."""
+
+    at: datetime
+    principal: str
+    endpoint: str
+    position: int
+    code: str
+    command: str | None = None
+
+
+class SignInsFailed(Record, kw_only=True, tag="sign_ins_failed"):
+    """How many requests had no valid key since this writer's last count. Counting keeps them from filling the log."""
+
+    at: datetime
+    count: int
+
+
+AnyRecord = Started | Denied | Ended | Refused | SignInsFailed
+
+
+class Batch(Struct, frozen=True, kw_only=True):
+    format: int = FORMAT
+    writer: str
+    number: int  # from 1, for each writer
+    previous: str
+    at: datetime
+    records: list[AnyRecord]
+
+    def encode(self) -> bytes:
+        return _ENCODER.encode(self)
+
+    @staticmethod
+    def decode(stored: bytes) -> "Batch":
+        return _BATCH.decode(stored)
+
+
+_ENCODER = msgspec.json.Encoder()
+_BATCH = msgspec.json.Decoder(Batch)

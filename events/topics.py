@@ -1,0 +1,16 @@
+"""Every kind of event that this version reads. A new field that matters to a decision needs a new topic."""
+
+from collections.abc import Mapping
+from types import MappingProxyType
+
+from mcpyard.events import bundle, client, composite, document, key
+from mcpyard.events.aggregate import Event
+
+TOPICS: Mapping[str, type[Event]] = MappingProxyType(
+    {
+        kind.TOPIC: kind
+        for module in (bundle, client, composite, document, key)
+        for kind in vars(module).values()
+        if isinstance(kind, type) and issubclass(kind, Event) and kind is not Event
+    }
+)
