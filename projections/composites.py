@@ -1,0 +1,20 @@
+"""The composite read model."""
+
+import msgspec
+from msgspec import Raw, Struct
+
+from mcpyard.events.composite import Recipe
+from mcpyard.events.document import digest_of
+from mcpyard.projections.clients import Tool
+
+
+class CompositeView(Struct, frozen=True):
+    name: str
+    recipe: Recipe
+    tool: Tool  # as callers see it
+
+    @classmethod
+    def of(cls, name: str, recipe: Recipe) -> "CompositeView":
+        fields = {"name": name, "description": recipe.description, "inputSchema": Raw(recipe.input_schema)}
+        definition = msgspec.json.encode(fields)
+        return cls(name, recipe, Tool(name, digest_of(definition.decode()), definition))

@@ -1,0 +1,63 @@
+"""The question that the access decision is asked, and its three kinds of answer."""
+
+from datetime import datetime
+from enum import StrEnum
+
+from msgspec import Struct
+
+from mcpyard.projections.clients import Tool
+from mcpyard.projections.composites import CompositeView
+
+CALL_TOOL = "tools/call"
+
+
+class Ask(Struct, frozen=True, gc=False):
+    principal: str
+    endpoint: str
+    at: datetime
+    name: str | None = None
+    confirmed: bool = False
+    method: str = CALL_TOOL
+
+
+class Route(Struct, frozen=True, gc=False):
+    """Allowed: this goes to one upstream, as this account. Methods other than `tools/call` have no tool."""
+
+    client: str
+    account: str
+    tool: Tool | None = None
+    sensitive: bool = False
+
+
+class Macro(Struct, frozen=True):
+    """Allowed: a composite, with the route of each of its steps by id."""
+
+    composite: CompositeView
+    routes: dict[str, Route]
+    sensitive: bool
+
+    @property
+    def tool(self) -> Tool:
+        return self.composite.tool
+
+
+class Why(StrEnum):
+    UNAUTHENTICATED = "unauthenticated"
+    FORBIDDEN = "forbidden"
+    NO_ACCOUNT = "no_account"
+    UNCATALOGUED = "uncatalogued"  # start the upstream, and ask again
+    HIDDEN = "hidden"
+    UNCONFIRMED = "confirmation_required"
+
+
+class Denial(Struct, frozen=True):
+    """`reason` says what would have to change. It is for admins: it may name what the caller must not see."""
+
+    why: Why
+    reason: str
+    client: str | None = None
+    account: str | None = None
+    tool: str | None = None
+
+
+Verdict = Route | Macro | Denial
