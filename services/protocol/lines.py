@@ -1,0 +1,63 @@
+"""Splits a stream of bytes into lines, in bounded memory."""
+
+import re
+from collections.abc import Iterator
+
+from msgspec import Struct
+
+MAX_MESSAGE = 32 << 20
+KEPT = 256
+
+_VERSION = rb'"jsonrpc"\s*:\s*"2\.0"'
+_ID_FIRST = re.compile(
+    rb'\s*\{\s*(?:%b\s*,\s*)?"id"\s*:\s*(\d+)\s*,\s*(?:%b\s*,\s*)?"(?:result|error)"' % (_VERSION, _VERSION)
+)
+_RESULT_FIRST = re.compile(rb'\s*\{\s*(?:%b\s*,\s*)?"(?:result|error)"' % _VERSION)
+_ID_LAST = re.compile(rb'[,\s]"id"\s*:\s*(\d+)\s*(?:,\s*%b\s*)?\}\s*\Z' % _VERSION)
+
+
+class Overlong(Struct):
+    """The two ends of a line that was over the limit."""
+
+    head: bytes
+    tail: bytes
+
+    def response_id(self) -> int | None:
+        """The request that the line answers. Libraries write the id either before the result or after it."""
+        found = _ID_FIRST.match(self.head) or (_RESULT_FIRST.match(self.head) and _ID_LAST.search(self.tail))
+        return int(found[1]) if found else None
+
+
+class Lines:
+    def __init__(self, limit: int = MAX_MESSAGE) -> None:
+        self._limit = limit
+        self._parts: list[bytes] = []
+        self._size = 0
+        self._overlong: Overlong | None = None
+
+    def feed(self, data: bytes) -> Iterator[bytes | Overlong]:
+        *whole, rest = data.split(b"\n") if b"\n" in data else [data]
+        for line in whole:
+            if self._size or len(line) > self._limit:
+                self._keep(line)
+                yield self.flush()
+            else:
+                yield line
+        if rest:
+            self._keep(rest)
+
+    def flush(self) -> bytes | Overlong:
+        """The line so far."""
+        line = self._overlong or b"".join(self._parts)
+        self._parts, self._size, self._overlong = [], 0, None
+        return line
+
+    def _keep(self, part: bytes) -> None:
+        self._size += len(part)
+        if self._overlong is not None:
+            self._overlong.tail = (self._overlong.tail + part[-KEPT:])[-KEPT:]
+            return
+        self._parts.append(part)
+        if self._size > self._limit:
+            line, self._parts = b"".join(self._parts), []
+            self._overlong = Overlong(line[:KEPT], line[-KEPT:])

@@ -1,0 +1,58 @@
+"""An upstream's questions to the caller: requests in the legacy era, `input_required` results in the modern."""
+
+from msgspec import Raw, Struct, json
+
+from mcpyard.services.protocol import raw, results, rpc
+from mcpyard.services.protocol.capabilities import ELICIT
+from mcpyard.services.protocol.raw import Members
+
+MAY_NEED_INPUT = ("tools/call", "prompts/get", "resources/read")
+
+_INPUT_REQUIRED = b'"input_required"'
+
+
+class Question(Struct):
+    method: str
+    params: Raw = Raw(rpc.EMPTY)
+
+
+_QUESTIONS = json.Decoder(dict[str, Question])
+
+
+def needs_input(result: Members) -> bool:
+    return "resultType" in result and bytes(result["resultType"]) == _INPUT_REQUIRED
+
+
+def questions_in(result: Members) -> dict[str, Question]:
+    """Raises ValueError if they are malformed."""
+    return _QUESTIONS.decode(result.get("inputRequests", rpc.EMPTY))
+
+
+def input_required(questions: dict[str, Question], state: str | None = None) -> dict[str, object]:
+    modern = {name: _without_elicitation_id(question) for name, question in questions.items()}
+    return {"resultType": "input_required", "inputRequests": modern, **({"requestState": state} if state else {})}
+
+
+def as_legacy_request(id: str, question: Question) -> bytes:
+    params = raw.object_or_empty(question.params)
+    if question.method == ELICIT and raw.string(params.get("mode")) == "url":
+        params.setdefault("elicitationId", raw.raw(id))
+    return rpc.request(raw.encode(id), question.method, raw.encode(params))
+
+
+def url_elicitations(error: bytes) -> dict[str, Question]:
+    """The questions in a legacy error that asks the user to visit a page first."""
+    if results.error_code(error) != rpc.URL_ELICITATION_REQUIRED:
+        return {}
+    data = raw.object_or_empty(raw.members(error).get("data"))
+    try:
+        asked = json.decode(data.get("elicitations", b"[]"), type=list[Raw])
+    except ValueError:
+        return {}
+    return {f"visit-{number}": Question(ELICIT, params) for number, params in enumerate(asked, 1)}
+
+
+def _without_elicitation_id(question: Question) -> Question:
+    params = raw.object_or_empty(question.params)
+    params.pop("elicitationId", None)
+    return Question(question.method, raw.raw(params))

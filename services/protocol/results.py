@@ -1,0 +1,108 @@
+"""Puts results and errors in the form of the caller's era, and changes nothing else."""
+
+from msgspec import Raw
+
+from mcpyard.events.refusal import Refusal
+from mcpyard.services.protocol import raw, rpc
+from mcpyard.services.protocol.raw import Members
+from mcpyard.services.protocol.revisions import IDENTITY, OURS, SERVER_INFO
+from mcpyard.services.protocol.rpc import Reply, RpcError
+
+CACHEABLE = frozenset(
+    {"server/discover", "tools/list", "prompts/list", "resources/list", "resources/templates/list", "resources/read"}
+)
+
+_COMPLETE, _PRIVATE, _ZERO = Raw(b'"complete"'), Raw(b'"private"'), Raw(b"0")
+_MODERN_ONLY = (rpc.HEADER_MISMATCH, rpc.MISSING_CAPABILITY, rpc.UNSUPPORTED_VERSION)
+
+
+def translated(result: Members, method: str, *, from_modern: bool, to_modern: bool) -> Reply:
+    if "_meta" in result:
+        drop_our_meta(result, also=SERVER_INFO if from_modern and not to_modern else None)
+    if "cacheScope" in result:
+        result["cacheScope"] = _PRIVATE  # what a caller sees depends on its key
+    if to_modern:
+        _make_modern(result, method)
+    elif from_modern:
+        _make_legacy(result, method)
+    return Reply(raw.encode(result))
+
+
+def own(result: dict[str, object], method: str, modern: bool) -> Reply:
+    """A result that the gateway writes itself."""
+    if modern:
+        meta = result.get("_meta")
+        result = {"resultType": "complete", **result}
+        result["_meta"] = {SERVER_INFO: Raw(IDENTITY), **(meta if isinstance(meta, dict) else {})}
+        if method in CACHEABLE:
+            result.update(ttlMs=0, cacheScope="private")
+    return Reply(raw.encode(result))
+
+
+def refused(refusal: Refusal, method: str, modern: bool) -> Reply:
+    """A tool's failure is a result, so that the model reads it. Other methods have only errors."""
+    if method != "tools/call":
+        return RpcError(rpc.INTERNAL_ERROR, refusal.message, {"code": refusal.code}).reply()
+    content = [{"type": "text", "text": refusal.message}]
+    return own({"content": content, "isError": True, "_meta": {OURS + "error": refusal.code}}, method, modern)
+
+
+def translated_error(error: bytes, method: str, *, from_modern: bool, to_modern: bool) -> Reply:
+    code = error_code(error)
+    if code is None:
+        return RpcError(rpc.INTERNAL_ERROR, "The upstream sent an error with no code.", Raw(error)).reply()
+    if to_modern and code == rpc.RESOURCE_NOT_FOUND:
+        code = rpc.INVALID_PARAMS
+    elif from_modern and not to_modern and code == rpc.INVALID_PARAMS and method == "resources/read":
+        code = rpc.RESOURCE_NOT_FOUND
+    elif (from_modern and not to_modern and code in _MODERN_ONLY) or (
+        to_modern and code == rpc.URL_ELICITATION_REQUIRED
+    ):
+        code = rpc.INVALID_REQUEST
+    else:
+        return Reply(error=error)
+    return Reply(error=raw.encode({**raw.members(error), "code": code}))
+
+
+def error_code(error: bytes) -> int | None:
+    try:
+        return int(bytes(raw.members(error)["code"]))
+    except (ValueError, KeyError):
+        return None
+
+
+def modern_status(reply: Reply) -> int:
+    code = None if reply.error is None else error_code(reply.error)
+    return 404 if code == rpc.METHOD_NOT_FOUND else 400 if code in _MODERN_ONLY else 200
+
+
+def is_failure(reply: Reply) -> bool:
+    if reply.result is None:
+        return True
+    return b'"isError"' in reply.result and bytes(raw.object_or_empty(reply.result).get("isError", b"")) == b"true"
+
+
+def drop_our_meta(holder: Members, also: str | None = None) -> None:
+    """An upstream must not be able to speak as the gateway."""
+    meta = raw.object_or_empty(holder.get("_meta"))
+    kept = {name: value for name, value in meta.items() if not name.startswith(OURS) and name != also}
+    if kept:
+        holder["_meta"] = raw.raw(kept)
+    elif meta:
+        del holder["_meta"]
+
+
+def _make_modern(result: Members, method: str) -> None:
+    if bytes(result.setdefault("resultType", _COMPLETE)) == bytes(_COMPLETE) and method in CACHEABLE:
+        result.setdefault("ttlMs", _ZERO)
+        result["cacheScope"] = _PRIVATE
+
+
+def _make_legacy(result: Members, method: str) -> None:
+    for name in ("resultType", "ttlMs", "cacheScope") if method in CACHEABLE else ("resultType",):
+        result.pop(name, None)
+    structured = result.get("structuredContent")
+    if structured is not None and memoryview(structured)[0] != ord("{"):  # legacy allows only an object
+        del result["structuredContent"]
+        if len(result.get("content", b"")) <= 2:
+            result["content"] = raw.raw([{"type": "text", "text": bytes(structured).decode(errors="replace")}])

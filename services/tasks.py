@@ -1,0 +1,73 @@
+"""Work that goes on in the background, and a clock to time it by."""
+
+import asyncio
+import logging
+import secrets
+import time
+from collections.abc import Callable, Coroutine
+from datetime import UTC, datetime
+from functools import partial
+from typing import Any, TypeVar
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+# Leases run out while a machine sleeps, so this clock must not stop then, as Linux's monotonic one does.
+clock: Callable[[], float] = partial(time.clock_gettime, getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC))
+now: Callable[[], datetime] = partial(datetime.now, UTC)
+
+
+def new_id() -> str:
+    return secrets.token_hex(8)
+
+
+class Tasks:
+    """Holds background tasks until they end, logs those that fail, and cancels the rest on `close`."""
+
+    def __init__(self) -> None:
+        self._running: set[asyncio.Task[Any]] = set()
+
+    def spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        task = asyncio.create_task(work)
+        self._running.add(task)
+        task.add_done_callback(self._ended)
+        return task
+
+    def every(self, seconds: float, action: Callable[[], object]) -> None:
+        async def repeat() -> None:
+            while True:
+                await asyncio.sleep(seconds)
+                try:
+                    action()
+                except Exception:  # one bad round must not end the housekeeping for good
+                    log.exception("a periodic task failed")
+
+        self.spawn(repeat())
+
+    async def finish(self, seconds: float) -> None:
+        """Gives the tasks time to end by themselves."""
+        if self._running:
+            await asyncio.wait(self._running, timeout=seconds)
+
+    def cancel(self) -> None:
+        for task in self._running:
+            task.cancel()
+
+    async def close(self) -> None:
+        self.cancel()
+        await self.finish(5)
+
+    def _ended(self, task: asyncio.Task[Any]) -> None:
+        self._running.discard(task)
+        if not task.cancelled() and (error := task.exception()):
+            log.error("a background task failed", exc_info=error)
+
+
+async def until(condition: Callable[[], object], seconds: float) -> bool:
+    """Waits for a condition that nothing signals. Not for the path of an ordinary call."""
+    end = clock() + seconds
+    while not condition():
+        if clock() >= end:
+            return False
+        await asyncio.sleep(0.02)
+    return True
