@@ -1,0 +1,1 @@
+"""All that knows NATS: the two logs, leases, ownership and call frames."""

@@ -1,0 +1,104 @@
+"""Writes this worker's chain of the call log, in group commits: one append for all that came during the last."""
+
+import asyncio
+import contextlib
+import logging
+
+from mcpyard.events.commit import GENESIS, hash_of
+from mcpyard.events.records import AnyRecord, Batch
+from mcpyard.events.refusal import Code, Refusal
+from mcpyard.services.bus.connection import BusError
+from mcpyard.services.bus.store import CALLS_SUBJECT, MAX_STORED
+from mcpyard.services.bus.streams import Conflict, Stream
+from mcpyard.services.tasks import now, until
+
+log = logging.getLogger(__name__)
+
+MAX_BATCH = 1000
+MAX_WAITING = 50_000
+LINGER_SECONDS = 0.05  # what no one waits for rides with the next call's record, and so costs no write of its own
+
+
+class CallLog:
+    def __init__(self, stream: Stream, writer: str) -> None:
+        self._stream = stream
+        self._writer = writer
+        self._number = 0
+        self._head = GENESIS
+        self._sequence = 0
+        self._queue: list[tuple[AnyRecord, asyncio.Future[None] | None]] = []
+        self._due = asyncio.Event()
+        self._lingering = False
+
+    def store(self, record: AnyRecord) -> asyncio.Future[None]:
+        """Done when the record is stored. It is stored in the end even if the wait is given up."""
+        if len(self._queue) >= MAX_WAITING:
+            raise Refusal(Code.OVERLOADED, "The call log is not keeping up, so nothing was sent. Try again shortly.")
+        stored = asyncio.get_running_loop().create_future()
+        self._queue.append((record, stored))
+        self._due.set()
+        return stored
+
+    async def report(self, record: AnyRecord) -> None:
+        """Stores a refusal, which stands whether or not that succeeds. The wait slows a flood of them."""
+        with contextlib.suppress(Refusal):
+            await asyncio.wait([self.store(record)], timeout=2)
+
+    def note(self, record: AnyRecord) -> None:
+        """Stores the record soon."""
+        if len(self._queue) >= 2 * MAX_WAITING:
+            return
+        self._queue.append((record, None))
+        if not self._lingering:
+            self._lingering = True
+            asyncio.get_running_loop().call_later(LINGER_SECONDS, self._stop_lingering)
+
+    async def keep(self) -> None:
+        while True:
+            await self._due.wait()
+            self._due.clear()
+            if self._queue:
+                await self._write_batch()
+
+    async def flush(self, seconds: float) -> None:
+        if not await until(lambda: not self._queue, seconds):
+            log.error("records were not stored", extra={"count": len(self._queue)})
+
+    def _stop_lingering(self) -> None:
+        self._lingering = False
+        self._due.set()
+
+    async def _write_batch(self) -> None:
+        count = min(len(self._queue), MAX_BATCH)
+        while len(stored := self._encode(count)) > MAX_STORED:
+            count //= 2
+        if count < len(self._queue):
+            self._due.set()
+        await self._append(stored)
+        self._number, self._head = self._number + 1, hash_of(stored)
+        for _, waiting in self._queue[:count]:
+            if waiting is not None and not waiting.done():
+                waiting.set_result(None)
+        del self._queue[:count]
+
+    def _encode(self, count: int) -> bytes:
+        records = [record for record, _ in self._queue[:count]]
+        batch = Batch(writer=self._writer, number=self._number + 1, previous=self._head, at=now(), records=records)
+        return batch.encode()
+
+    async def _append(self, stored: bytes) -> None:
+        """Repeats until the batch is there. Each try names the batch before, so only one of them can land."""
+        subject = f"{CALLS_SUBJECT}.{self._writer}"
+        while True:
+            try:
+                try:
+                    self._sequence = await self._stream.replace(subject, stored, self._sequence)
+                    return
+                except Conflict:
+                    last = await self._stream.last(subject)
+                    self._sequence = last.seq if last else 0  # with none, retention has taken the whole chain
+                    if last and last.data == stored:
+                        return
+            except BusError as error:
+                log.debug("the call log did not take a batch", extra={"cause": str(error)})
+            await asyncio.sleep(0.05)

@@ -1,0 +1,182 @@
+"""A gateway's work in flight at the invokers.
+
+Work is sent again only on proof that it was not delivered: NATS had no listener, or the invoker said `Moved`.
+Where it may have been delivered and no answer can come, the outcome is unknown.
+"""
+
+import asyncio
+import contextlib
+import time
+from collections import deque
+from typing import get_args
+
+from mcpyard.events.refusal import Code, Refusal
+from mcpyard.services.bus.connection import BusError
+from mcpyard.services.bus.frames import Asked, Cancel, Failed, Frame, Moved, Note, Outcome, Probe, Wake, Work
+from mcpyard.services.bus.node import Node
+from mcpyard.services.bus.placement import Placement
+from mcpyard.services.tasks import clock, new_id
+
+INVOKER_SECONDS = 15
+START_SECONDS = 120
+PROBE_SECONDS = 2
+MAX_FLIGHTS = 10_000
+MAX_UNREAD_BYTES = 1 << 20  # of progress and log lines, for one slow reader
+
+_NO_INVOKER = f"No invoker took the call within {INVOKER_SECONDS} s. Nothing was sent; check that one is running."
+_OWNER_GONE = "The invoker was lost while it had the call, which may have run. Check its effect before you repeat it."
+
+
+def deadline(waiting_seconds: float = 0) -> float:
+    """The last moment to dispatch work that is sent now."""
+    return time.time() + INVOKER_SECONDS + START_SECONDS + waiting_seconds
+
+
+class Flight:
+    """One piece of work, from its sending to its last frame. Leaving the `with` block early cancels it."""
+
+    def __init__(self, dispatcher: "Dispatcher", work: Frame, end: float, invoker: str | None = None) -> None:
+        self.work = work
+        self.end = end
+        self.invoker = invoker
+        self.receipt = 0
+        self.heard_at = self.began_at = clock()
+        self.settled = False  # the invoker needs no cancellation
+        self._dispatcher = dispatcher
+        self._inbox: deque[Outcome | Moved] = deque()
+        self._unread = 0
+        self._waiter: asyncio.Future[None] | None = None
+
+    def __enter__(self) -> "Flight":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._dispatcher.land(self)
+
+    def put(self, frame: Outcome | Moved) -> None:
+        if isinstance(frame, Note):
+            if self._unread > MAX_UNREAD_BYTES:
+                return
+            self._unread += len(frame.params) + 100
+        self._inbox.append(frame)
+        if self._waiter is not None and not self._waiter.done():
+            self._waiter.set_result(None)
+
+    def send(self, frame: Frame) -> None:
+        if self.invoker is not None:
+            self._dispatcher.node.link.send(self.invoker, frame)
+
+    async def next(self) -> Outcome:
+        while True:
+            if self._inbox:
+                frame = self._inbox.popleft()
+                if not isinstance(frame, Moved):
+                    return self._read(frame)
+                await self._dispatcher.unsend(self)
+            elif self.invoker is None:
+                await self._dispatcher.place(self)
+            else:
+                self._waiter = asyncio.get_running_loop().create_future()
+                await self._waiter
+
+    def _read(self, frame: Outcome) -> Outcome:
+        if isinstance(frame, Note):
+            self._unread -= len(frame.params) + 100
+        elif not isinstance(frame, Asked):
+            self.settled = True
+        return frame
+
+
+class Dispatcher:
+    def __init__(self, node: Node) -> None:
+        self.node = node
+        self.flights: dict[str, Flight] = {}
+        self._placement = Placement(node)
+        for kind in get_args(Outcome | Moved):
+            node.link.handle(kind, self._on_frame)
+        node.link.on_undelivered = self._on_undelivered
+
+    def start(self) -> None:
+        self.node.tasks.every(0.5, self._sweep)
+
+    def open(self, work: Frame, end: float, invoker: str | None = None) -> Flight:
+        """Sends `work` to its owner, or to `invoker` alone. At `end`, in seconds since the epoch, it is given up."""
+        flight = self.flights[work.id] = Flight(self, work, end)
+        if invoker is None and isinstance(work, Work):
+            invoker = self._placement.known.get((work.client, work.account))
+        if len(self.flights) > MAX_FLIGHTS or self.node.link.congested:
+            self._give_up(flight, Code.OVERLOADED, "This gateway has too many calls in flight. Try again shortly.")
+        elif invoker is not None:
+            self._send(flight, invoker)
+        return flight
+
+    async def wake(self, client: str, account: str, *, refresh: bool = False, uris: tuple[str, ...] = ()) -> None:
+        """Returns once the upstream runs and its catalogue is in force."""
+        work = Wake(new_id(), client, account, self.node.state.position, deadline(), refresh, uris)
+        with self.open(work, work.deadline) as flight:
+            outcome = await flight.next()
+        if isinstance(outcome, Failed):
+            raise Refusal(Code.UNAVAILABLE if outcome.code == Code.OUTCOME_UNKNOWN else outcome.code, outcome.message)
+
+    async def place(self, flight: Flight) -> None:
+        work, invoker = flight.work, None
+        if not isinstance(work, Work) or clock() > flight.began_at + INVOKER_SECONDS:
+            self._give_up(flight, Code.UNAVAILABLE, _NO_INVOKER)
+            return
+        try:
+            with contextlib.suppress(BusError, TimeoutError):
+                async with asyncio.timeout(flight.began_at + INVOKER_SECONDS - clock()):
+                    invoker = await self._placement.find(work.client, work.account)
+        except Refusal as refusal:
+            self._give_up(flight, refusal.code, refusal.message)
+            return
+        if invoker is None:
+            await asyncio.sleep(0.1)
+        elif not flight.settled:
+            self._send(flight, invoker)
+
+    async def unsend(self, flight: Flight) -> None:
+        if flight.invoker is not None and isinstance(flight.work, Work):
+            self._placement.forget(flight.invoker, flight.work.client, flight.work.account)
+        flight.invoker, flight.receipt = None, 0
+        await asyncio.sleep(min(0.2, (clock() - flight.began_at) / 2))
+
+    def recall(self, flight: Flight) -> None:
+        if not flight.settled:
+            flight.settled = True
+            flight.send(Cancel(flight.work.id))
+
+    def land(self, flight: Flight) -> None:
+        self.recall(flight)
+        del self.flights[flight.work.id]
+
+    def _send(self, flight: Flight, invoker: str) -> None:
+        flight.invoker, flight.heard_at = invoker, clock()
+        flight.receipt = self.node.link.send(invoker, flight.work)
+
+    def _give_up(self, flight: Flight, code: str, message: str) -> None:
+        flight.put(Failed(flight.work.id, code, message, recorded=False))
+
+    def _on_frame(self, frame: Outcome | Moved, sender: str) -> None:
+        flight = self.flights.get(frame.id)
+        if flight is not None and sender == flight.invoker:
+            flight.put(frame)
+
+    def _on_undelivered(self, receipt: int) -> None:
+        for flight in self.flights.values():
+            if flight.receipt == receipt:
+                flight.put(Moved(flight.work.id))
+
+    def _sweep(self) -> None:
+        presence, old = self.node.presence, clock() - PROBE_SECONDS
+        self._placement.forget_the_dead()
+        for flight in self.flights.values():
+            if flight.invoker is None or flight.settled:
+                continue
+            gone = flight.invoker not in presence.roster and presence.roster_at > flight.heard_at
+            if gone or time.time() > flight.end + PROBE_SECONDS:
+                self.recall(flight)
+                self._give_up(flight, Code.OUTCOME_UNKNOWN, _OWNER_GONE)
+            elif flight.heard_at < old:
+                flight.heard_at = clock() - PROBE_SECONDS / 2
+                flight.send(Probe(flight.work.id))

@@ -1,0 +1,222 @@
+"""What workers say to each other. Frames with one `id` arrive in order. A field is only ever added, at the end."""
+
+from datetime import datetime
+
+from msgspec import Struct
+
+from mcpyard.projections.verdicts import Ask
+from mcpyard.services.protocol.rpc import Reply
+
+VERSION = 1
+
+
+class Frame(Struct, array_like=True, gc=False):
+    id: str
+
+
+# From a gateway to the owner of a (client, account).
+
+
+class Work(Frame):
+    """Something for the owner to do. It ends with `Done`, `Failed` or `Moved`."""
+
+    client: str
+    account: str
+    position: int  # of the gateway in the log, which the owner must have reached
+    deadline: float  # seconds since the epoch; after it, nothing is dispatched
+
+
+class Caller(Struct, array_like=True, frozen=True, gc=False):
+    """Who is at the other end of a request."""
+
+    principal: str
+    endpoint: str
+    modern: bool
+    session: str = ""  # of a legacy caller
+    capabilities: bytes = b"{}"
+
+    def ask(self, at: datetime, method: str, name: str | None = None, confirmed: bool = False) -> Ask:
+        return Ask(self.principal, self.endpoint, at, name, confirmed, method)
+
+
+class Call(Work, tag="call"):
+    caller: Caller
+    request: bytes  # the caller's own id for it, by which it cancels
+    method: str
+    name: str | None  # as the caller named it; for a step, its composite
+    confirmed: bool
+    tool: str | None
+    digest: str
+    params: bytes  # without `_meta`
+    meta: bytes = b"{}"
+    progress: bool = False
+    log_level: str | None = None
+    client_info: bytes | None = None
+    parent: str | None = None
+    step: str | None = None
+
+
+class Wake(Work, tag="wake"):
+    """Have the upstream running, with its catalogue recorded, and keep it subscribed to `uris`."""
+
+    refresh: bool = False  # an admin asks: read the catalogue again, whatever the breaker says
+    uris: tuple[str, ...] = ()
+
+
+class Answer(Frame, tag="answer"):
+    """A legacy caller's answer, from the gateway that got it to the one that asked, and from there to the owner."""
+
+    question: str
+    reply: Reply
+    caller: Caller | None = None
+
+
+class Resume(Frame, tag="resume"):
+    """A modern caller's answer to a parked call, which goes on under this frame's id."""
+
+    question: str
+    reply: Reply | None  # with none, the question is asked again
+    progress: bool
+    log_level: str | None
+
+
+class Cancel(Frame, tag="cancel"):
+    pass
+
+
+class CancelRequest(Frame, tag="cancel_request"):
+    """To all workers, since a legacy caller's cancellation may reach any gateway."""
+
+    caller: Caller
+    request: bytes
+
+
+class Probe(Frame, tag="probe"):
+    """Asks about old work. An owner that does not hold it answers `Failed`."""
+
+
+# From the owner back.
+
+
+class Note(Frame, tag="note"):
+    """Progress or a log line."""
+
+    method: str
+    params: bytes
+
+
+class Asked(Frame, tag="asked"):
+    """A legacy upstream's question. For a modern caller the call is now parked, until `Resume`."""
+
+    question: str
+    method: str
+    params: bytes
+
+
+class Done(Frame, tag="done"):
+    reply: Reply
+    modern: bool  # the upstream's era
+
+
+class Failed(Frame, tag="failed"):
+    code: str
+    message: str
+    recorded: bool = True  # false where no invoker has had the call, or none is known to have
+
+
+class Moved(Frame, tag="moved"):
+    """Not delivered, and not recorded: find the owner again."""
+
+
+# To all gateways.
+
+
+class Changed(Frame, tag="changed"):
+    """An upstream's notification that belongs to no call."""
+
+    client: str
+    account: str
+    method: str
+    params: bytes
+
+
+class Superseded(Frame, tag="superseded"):
+    """A legacy session has opened a stream with this id, so its older ones end."""
+
+    session: str
+
+
+# Queries, each answered with a `Response`.
+
+
+class Response(Frame, tag="response"):
+    body: bytes
+
+
+class Applied(Frame, tag="applied"):
+    """Answered once the worker has applied the log up to `position`."""
+
+    position: int
+
+
+class Weigh(Frame, tag="weigh"):
+    """Answered with `Load`."""
+
+
+class Load(Struct):
+    sessions: int
+    has_room: bool
+    draining: bool
+
+
+class Selection(Frame):
+    client: str | None = None
+    account: str | None = None
+
+
+class Report(Selection, tag="report"):
+    """Answered with a list of `SeatReport`."""
+
+
+class CloseSessions(Selection, tag="close"):
+    """Answered with how many were closed."""
+
+
+class ResetBreakers(Selection, tag="reset"):
+    """Answered with how many were not closed."""
+
+
+class SeatReport(Struct, kw_only=True):
+    client: str
+    account: str
+    invoker: str
+    state: str  # running, starting, idle or down
+    pid: int | None
+    in_flight: int
+    breaker: str  # closed, open or half_open
+    problem: str | None
+
+
+Outcome = Note | Asked | Done | Failed
+AnyFrame = (
+    Call
+    | Wake
+    | Answer
+    | Resume
+    | Cancel
+    | CancelRequest
+    | Probe
+    | Note
+    | Asked
+    | Done
+    | Failed
+    | Moved
+    | Changed
+    | Superseded
+    | Response
+    | Applied
+    | Weigh
+    | Report
+    | CloseSessions
+    | ResetBreakers
+)

@@ -1,0 +1,213 @@
+"""Carries frames between workers, at most once.
+
+The small frames of one turn of the event loop go to a peer as one NATS message. A large frame goes in acknowledged
+chunks in a lane of its own, so that it neither exceeds the limit on a message nor holds up other calls.
+"""
+
+import asyncio
+import contextlib
+import itertools
+import logging
+from collections import deque
+from collections.abc import Callable
+from typing import Any, TypeVar
+from weakref import WeakValueDictionary
+
+from msgspec import Raw, Struct, msgpack
+from nats.aio.client import Client
+from nats.aio.msg import Msg
+from nats.aio.subscription import Subscription
+
+from mcpyard.services.bus.connection import FAILURES
+from mcpyard.services.bus.frames import VERSION, AnyFrame, Frame
+from mcpyard.services.tasks import Tasks, clock, until
+
+log = logging.getLogger(__name__)
+F = TypeVar("F", bound=Frame)
+
+CHUNK = 128 << 10
+MAX_BACKLOG = 64 << 20
+CHUNKS_IN_FLIGHT = 4  # to one peer
+CHUNK_SECONDS = 10
+RECONNECT_SECONDS = 3
+
+
+class Parcel(Struct, array_like=True, tag="parcel", gc=False):
+    version: int
+    sender: str
+    frames: list[Raw]
+
+
+class Chunk(Struct, array_like=True, tag="chunk", gc=False):
+    version: int
+    sender: str
+    transfer: int
+    offset: int
+    size: int
+    data: memoryview
+
+
+class _Outgoing(Struct, gc=False):
+    receipt: int
+    peer: str
+    frames: list[Raw]
+    size: int = 0
+
+
+_encode = msgpack.Encoder().encode
+_MESSAGE = msgpack.Decoder(Parcel | Chunk)
+_FRAME = msgpack.Decoder(AnyFrame)
+
+
+def everyone(kind: str) -> str:
+    """The address of all workers of a kind. Frames for it must be small."""
+    return f"{kind}.all"
+
+
+class Link:
+    def __init__(self, client: Client, tasks: Tasks, address: str) -> None:
+        self.address = address
+        self.on_undelivered: Callable[[int], object] = lambda receipt: None
+        self._client = client
+        self._tasks = tasks
+        self._handlers: dict[type[Frame], Callable[[Any, str], object]] = {}
+        self._subscriptions: list[Subscription] = []
+        self._receipts = itertools.count(1)
+        self._outbox: list[_Outgoing] = []
+        self._filling: dict[str, _Outgoing] = {}
+        self._waiting = asyncio.Event()
+        self._lanes: dict[tuple[str, str], deque[tuple[int, bytes]]] = {}
+        self._windows: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
+        self._backlog = 0
+        self._arriving: dict[tuple[str, int], tuple[float, bytearray]] = {}
+
+    def handle(self, kind: type[F], handler: Callable[[F, str], object]) -> None:
+        """`handler` gets each frame of this kind, and its sender's address."""
+        self._handlers[kind] = handler
+
+    async def start(self) -> None:
+        await self.subscribe()
+        self._tasks.spawn(self._pump())
+        self._tasks.every(CHUNK_SECONDS, self._drop_stalled_transfers)
+
+    async def subscribe(self) -> None:
+        """Listens at `address`, and no longer at an earlier one."""
+        for subscription in self._subscriptions:
+            await subscription.unsubscribe()
+        self._subscriptions = [
+            await self._client.subscribe(f"mcpyard.to.{self.address}", cb=self._on_message),
+            await self._client.subscribe(f"mcpyard.to.{everyone(self.address.split('.')[0])}", cb=self._on_message),
+            await self._client.subscribe(f"mcpyard.bounce.{self.address}.*", cb=self._on_bounce),
+        ]
+
+    @property
+    def congested(self) -> bool:
+        """While this holds, what can be dropped should be."""
+        return self._backlog + self._client.pending_data_size > MAX_BACKLOG
+
+    def send(self, peer: str, frame: Frame) -> int:
+        """Returns a receipt, which `on_undelivered` gets if the frame has surely not arrived."""
+        data = _encode(frame)
+        self._backlog += len(data)
+        if len(data) > CHUNK or (self._lanes and (peer, frame.id) in self._lanes):
+            return self._send_in_lane(peer, frame.id, data)
+        parcel = self._filling.get(peer)
+        if parcel is None or parcel.size > CHUNK:
+            parcel = self._filling[peer] = _Outgoing(next(self._receipts), peer, [])
+            self._outbox.append(parcel)
+            self._waiting.set()
+        parcel.frames.append(Raw(data))
+        parcel.size += len(data)
+        return parcel.receipt
+
+    async def flush(self, seconds: float) -> None:
+        await until(lambda: not self._backlog, seconds)
+
+    async def _pump(self) -> None:
+        while True:
+            await self._waiting.wait()
+            if not self._client.is_connected:
+                await until(lambda: self._client.is_connected, RECONNECT_SECONDS)
+            self._waiting.clear()
+            outbox, self._outbox, self._filling = self._outbox, [], {}
+            for parcel in outbox:
+                await self._publish(parcel)
+
+    async def _publish(self, parcel: _Outgoing) -> None:
+        # NATS answers at the reply subject only if no one listens, which proves that nothing was delivered.
+        bounce = f"mcpyard.bounce.{self.address}.{parcel.receipt}"
+        try:
+            data = _encode(Parcel(VERSION, self.address, parcel.frames))
+            await self._client.publish(f"mcpyard.to.{parcel.peer}", data, bounce)
+        except FAILURES:
+            self.on_undelivered(parcel.receipt)
+        finally:
+            self._backlog -= parcel.size
+
+    def _send_in_lane(self, peer: str, id: str, data: bytes) -> int:
+        if (peer, id) not in self._lanes:
+            self._lanes[peer, id] = deque()
+            self._tasks.spawn(self._empty_lane(peer, id))
+        receipt = next(self._receipts)
+        self._lanes[peer, id].append((receipt, data))
+        return receipt
+
+    async def _empty_lane(self, peer: str, id: str) -> None:
+        lane = self._lanes[peer, id]
+        window = self._windows.setdefault(peer, asyncio.Semaphore(CHUNKS_IN_FLIGHT))
+        await until(lambda: self._client.is_connected, RECONNECT_SECONDS)
+        while lane:
+            receipt, data = lane.popleft()
+            async with window:
+                await self._transfer(peer, receipt, data)
+            self._backlog -= len(data)
+        del self._lanes[peer, id]
+
+    async def _transfer(self, peer: str, receipt: int, data: bytes) -> None:
+        for offset in range(0, len(data), CHUNK):
+            chunk = Chunk(VERSION, self.address, receipt, offset, len(data), memoryview(data)[offset : offset + CHUNK])
+            try:
+                await self._client.request(f"mcpyard.to.{peer}", _encode(chunk), CHUNK_SECONDS)
+            except FAILURES as error:
+                if offset + CHUNK < len(data) or not isinstance(error, TimeoutError):
+                    self.on_undelivered(receipt)
+                return
+
+    async def _on_bounce(self, message: Msg) -> None:
+        self.on_undelivered(int(message.subject.rpartition(".")[2]))
+
+    async def _on_message(self, message: Msg) -> None:
+        if not message.subject.endswith((self.address, ".all")):
+            return  # for the worker that this one was before it lost its lease
+        content = _MESSAGE.decode(message.data)
+        if content.version != VERSION:
+            log.error("dropped frames of another version", extra={"sender": content.sender})
+        elif isinstance(content, Parcel):
+            for frame in content.frames:
+                self._deliver(frame, content.sender)
+        elif self._collect(content):
+            with contextlib.suppress(*FAILURES):
+                await self._client.publish(message.reply)
+
+    def _collect(self, chunk: Chunk) -> bool:
+        _, data = self._arriving.pop((chunk.sender, chunk.transfer), (0, bytearray()))
+        if len(data) != chunk.offset:
+            return False
+        data += chunk.data
+        if len(data) < chunk.size:
+            self._arriving[chunk.sender, chunk.transfer] = (clock(), data)
+        else:
+            self._deliver(data, chunk.sender)
+        return True
+
+    def _deliver(self, data: Raw | bytearray, sender: str) -> None:
+        try:
+            frame = _FRAME.decode(data)
+            if handler := self._handlers.get(type(frame)):
+                handler(frame, sender)
+        except Exception:  # the other frames of the parcel belong to other calls
+            log.exception("a frame could not be handled", extra={"sender": sender})
+
+    def _drop_stalled_transfers(self) -> None:
+        recent = clock() - 2 * CHUNK_SECONDS
+        self._arriving = {key: entry for key, entry in self._arriving.items() if entry[0] > recent}

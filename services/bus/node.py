@@ -1,0 +1,51 @@
+"""One worker's part in the cluster: what gateways and invokers have in common."""
+
+import asyncio
+
+from mcpyard.projections.state import State
+from mcpyard.services.bus.call_log import CallLog
+from mcpyard.services.bus.committer import Committer
+from mcpyard.services.bus.connection import Connection
+from mcpyard.services.bus.link import Link
+from mcpyard.services.bus.owners import Owners
+from mcpyard.services.bus.presence import Presence, new_address
+from mcpyard.services.bus.queries import Queries
+from mcpyard.services.bus.replica import Replica
+from mcpyard.services.bus.store import Store
+from mcpyard.services.settings import NatsSettings
+from mcpyard.services.tasks import Tasks, until
+
+
+class Node:
+    def __init__(self, settings: NatsSettings, kind: str) -> None:
+        self.tasks = Tasks()
+        self.connection = Connection(settings, kind)
+        self.store = Store(self.connection)
+        self.replica = Replica(self.store.events)
+        self.link = Link(self.connection.client, self.tasks, new_address(kind))
+        self.queries = Queries(self.link, self.tasks)
+        self.presence = Presence(self.store.leases, self.replica, self.link)
+        self.committer = Committer(self.store, self.replica, self.presence, self.link, self.queries)
+        self.call_log = CallLog(self.store.calls, self.link.address)
+        self.owners = Owners(self.store)
+        self.state: State = self.replica.state
+        self._joined = False
+
+    async def join(self) -> None:
+        """Waits for NATS, and returns once the worker is current or has met a commit that it cannot use."""
+        await self.connection.open()
+        await self.store.ensure()
+        await self.link.start()
+        self._joined = True
+        self.tasks.spawn(self.presence.keep())
+        self.tasks.spawn(self.call_log.keep())
+        self.tasks.every(0.25, self.presence.check_lapse)
+        await until(lambda: self.presence.current or self.replica.broken, float("inf"))
+
+    async def leave(self) -> None:
+        if self._joined:
+            await asyncio.gather(self.call_log.flush(5), self.link.flush(5))
+        await self.tasks.close()
+        if self._joined:
+            await self.presence.leave()
+        await self.connection.close()

@@ -1,0 +1,53 @@
+"""A gateway's way to the owner of a (client, account), or to the invoker that should become it."""
+
+import asyncio
+import random
+
+from mcpyard.events.refusal import Code, Refusal
+from mcpyard.services.bus.frames import Load, Weigh
+from mcpyard.services.bus.node import Node
+from mcpyard.services.tasks import clock
+
+WEIGH_SECONDS = 1
+SHUN_SECONDS = 3
+
+
+class Placement:
+    def __init__(self, node: Node) -> None:
+        self.known: dict[tuple[str, str], str] = {}
+        self._node = node
+        self._finding = asyncio.Lock()  # one at a time, so that each choice sees the load of those before
+        self._silent_until: dict[str, float] = {}
+
+    async def find(self, client: str, account: str) -> str | None:
+        """An invoker to try, or None if there is none just now."""
+        async with self._finding:
+            found = (
+                self.known.get((client, account))
+                or await self._node.owners.owner(client, account)
+                or await self._least_loaded()
+            )
+            if found:
+                self.known[client, account] = found
+            return found
+
+    def forget(self, invoker: str, client: str, account: str) -> None:
+        if self.known.get((client, account)) == invoker:
+            del self.known[client, account]
+
+    def forget_the_dead(self) -> None:
+        roster = self._node.presence.roster
+        self.known = {seat: invoker for seat, invoker in self.known.items() if invoker in roster}
+
+    async def _least_loaded(self) -> str | None:
+        await self._node.presence.call_roll()
+        self._silent_until = {invoker: end for invoker, end in self._silent_until.items() if end > clock()}
+        asked = set(self._node.presence.invokers()) - self._silent_until.keys()
+        loads = await self._node.queries.ask(asked, Weigh(""), Load, WEIGH_SECONDS)
+        self._silent_until |= dict.fromkeys(asked - loads.keys(), clock() + SHUN_SECONDS)
+        serving = {invoker: load for invoker, load in loads.items() if not load.draining}
+        with_room = [invoker for invoker, load in serving.items() if load.has_room]
+        if serving and not with_room:
+            message = "Every invoker has all its sessions busy. Try again, or raise --max-sessions or add an invoker."
+            raise Refusal(Code.OVERLOADED, message)
+        return min(with_room, key=lambda invoker: (serving[invoker].sessions, random.random()), default=None)

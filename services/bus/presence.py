@@ -1,0 +1,130 @@
+"""A worker's lease, its proof that it is current, and its view of who else is alive.
+
+Once a second it writes its lease, which only a leader with a majority acknowledges, and then catches up with the
+log. The proof is dated from before the write. So three seconds after a commit, every worker either has it or has
+stopped serving, whatever happened to its connection.
+"""
+
+import asyncio
+import contextlib
+import logging
+import math
+from collections.abc import Callable
+
+from msgspec import Struct, json
+
+from mcpyard.events.topics import TOPICS
+from mcpyard.services.bus.connection import BusError
+from mcpyard.services.bus.link import Link
+from mcpyard.services.bus.replica import Replica
+from mcpyard.services.bus.store import LEASE_SECONDS, Bucket
+from mcpyard.services.tasks import clock, new_id
+
+log = logging.getLogger(__name__)
+
+GATEWAY, INVOKER = "gateway", "invoker"
+PROOF_SECONDS = 3
+HOLD_SECONDS = LEASE_SECONDS - 1  # the last second is for ending children
+
+
+class Announcement(Struct):
+    reads: frozenset[str]
+
+
+def new_address(kind: str) -> str:
+    return f"{kind}.{new_id()}"
+
+
+class Presence:
+    def __init__(self, leases: Bucket, replica: Replica, link: Link) -> None:
+        self.roster: frozenset[str] = frozenset()
+        self.roster_at = -math.inf
+        self.on_lapse: Callable[[], object] | None = None  # a worker that sets this goes on under a new address
+        self._leases = leases
+        self._replica = replica
+        self._link = link
+        self._proven_at = -math.inf
+        self._held_until: float | None = None
+        self._subscribed_as = link.address
+        self._trouble: str | None = "it has not reached NATS yet"
+        self._announcements: dict[str, Announcement] = {}
+
+    @property
+    def current(self) -> bool:
+        return clock() < self._proven_at + PROOF_SECONDS and not self._replica.broken
+
+    @property
+    def held(self) -> bool:
+        return self._held_until is not None and clock() < self._held_until
+
+    @property
+    def problem(self) -> str | None:
+        """Why the worker must not serve, if so."""
+        if self.current:
+            return None
+        cause = self._replica.broken or self._trouble or "it is catching up"
+        return f"This worker cannot prove that it is current: {cause.rstrip('.')}."
+
+    def invokers(self) -> list[str]:
+        return [address for address in self.roster if address.startswith(INVOKER)]
+
+    async def keep(self) -> None:
+        while True:
+            began = clock()
+            try:
+                await self._prove(began)
+            except BusError as error:
+                if self._trouble is None:
+                    log.warning("cannot prove that this worker is current", extra={"cause": str(error)})
+                self._trouble = str(error)
+                await asyncio.sleep(0.1)
+            else:
+                self._trouble = None
+                await asyncio.sleep(began + 1 - clock())
+
+    async def leave(self) -> None:
+        self._proven_at, self._held_until = -math.inf, None
+        with contextlib.suppress(BusError):
+            await self._leases.remove(self._link.address)
+
+    async def call_roll(self) -> frozenset[str]:
+        asked_at = clock()
+        roster = await self._leases.keys()
+        if asked_at > self.roster_at:
+            self.roster, self.roster_at = roster, asked_at
+        return roster
+
+    async def unable_to_read(self, topics: set[str]) -> list[str]:
+        """The live workers that one of these events would stop."""
+        known = {address: self._announcements[address] for address in self.roster if address in self._announcements}
+        for address in self.roster - known.keys():
+            if lease := await self._leases.get(address):
+                known[address] = json.decode(lease.data, type=Announcement)
+        self._announcements = known
+        return [address for address, announced in known.items() if not topics <= announced.reads]
+
+    def check_lapse(self) -> None:
+        if self._held_until is None or self.held:
+            return
+        self._proven_at, self._held_until = -math.inf, None
+        if self.on_lapse is not None:
+            log.warning("the lease has run out", extra={"worker": self._link.address})
+            self._link.address = new_address(self._link.address.split(".")[0])
+            self.on_lapse()
+
+    async def _prove(self, began: float) -> None:
+        self.check_lapse()
+        if self._replica.broken:  # without a lease, others take over what this worker owns
+            raise BusError(self._replica.broken)
+        address = self._link.address
+        if address != self._subscribed_as:
+            await self._link.subscribe()
+            self._subscribed_as = address
+        await self._leases.put(address, json.encode(Announcement(frozenset(TOPICS))))
+        self.check_lapse()
+        if address == self._link.address:
+            self._held_until = began + HOLD_SECONDS
+            await self.call_roll()
+            await self._replica.catch_up()
+        if address == self._link.address:
+            self._proven_at = began
