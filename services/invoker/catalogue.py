@@ -1,0 +1,105 @@
+"""Reads an upstream's tools, and records them when they have changed."""
+
+import logging
+from collections import deque
+from collections.abc import Awaitable, Callable
+
+from msgspec import Raw, Struct, json
+
+from mcpyard.events.client import Catalogue, Client
+from mcpyard.events.document import Document, digest_of
+from mcpyard.projections.clients import About
+from mcpyard.projections.draft import Draft
+from mcpyard.projections.state import State
+from mcpyard.services.bus.node import Node
+from mcpyard.services.decisions import LONGEST_NAME
+from mcpyard.services.invoker.upstream import StartFailed
+from mcpyard.services.protocol import raw
+from mcpyard.services.protocol.inbound import MAX_DEPTH
+from mcpyard.services.protocol.rpc import Reply
+
+log = logging.getLogger(__name__)
+
+MAX_TOOLS = 10_000
+MAX_BYTES = 64 << 20
+COMMIT_CHARACTERS = 200_000  # at four bytes each, with their envelopes, still under the limit of a commit
+ENVELOPE_CHARACTERS = 50
+
+
+class _Page(Struct, rename="camel"):
+    tools: list[Raw]
+    next_cursor: str | None = None
+
+
+async def read_tools(request: Callable[[str, dict[str, object]], Awaitable[Reply]], about: About) -> list[str]:
+    """The definitions as compact JSON, in the upstream's order."""
+    tools: dict[str, str] = {}
+    cursors: set[str] = set()
+    params: dict[str, object] = {}
+    size = 0
+    while True:
+        reply = await request("tools/list", params)
+        if reply.result is None and not params and "tools" not in about.capabilities:
+            return []
+        page = _page(reply)
+        for definition in page.tools:
+            _add(tools, raw.compact(definition))
+        size += len(reply.result or b"")
+        if len(tools) > MAX_TOOLS or size > MAX_BYTES:
+            raise StartFailed(f"It lists more than {MAX_TOOLS:,} tools or {MAX_BYTES >> 20} MiB. Have it list fewer.")
+        if not page.next_cursor or page.next_cursor in cursors:
+            return list(tools.values())
+        cursors.add(page.next_cursor)
+        params = {"cursor": page.next_cursor}
+
+
+def _page(reply: Reply) -> _Page:
+    if reply.result is None:
+        raise StartFailed(f"It refused tools/list: {(reply.error or b'').decode(errors='replace')[:1000]}")
+    try:
+        return json.decode(reply.result.decode(errors="replace"), type=_Page)
+    except ValueError as error:
+        raise StartFailed(f"Its answer to tools/list is malformed: {error}.") from None
+
+
+def _add(tools: dict[str, str], definition: bytes) -> None:
+    members = raw.object_or_empty(definition)
+    name = raw.string(members.get("name"))
+    if not name or len(name) > LONGEST_NAME or raw.deeper_than(definition, MAX_DEPTH):
+        log.warning("skipped a tool with no usable name, or nested too deep")
+    else:
+        tools.setdefault(name, raw.encode(members).decode())  # a member that was spelled twice is now there once
+
+
+async def record(
+    node: Node, client: str, account: str, about: About, tools: list[str], applies: Callable[[State], bool]
+) -> bool:
+    """Says whether that changed the catalogue. Nothing is recorded for an upstream that no longer `applies`."""
+    about_text = raw.encode(about).decode(errors="replace")
+    texts = {digest_of(text): text for text in [about_text, *tools]}
+    catalogue = Catalogue(about=digest_of(about_text), tools=tuple(map(digest_of, tools)))
+    recorded = node.state.clients[client].catalogues.get(account) if applies(node.state) else None
+    if not applies(node.state) or (recorded is not None and recorded.digests == catalogue):
+        return False
+
+    def missing(digest: str) -> bool:
+        return len(node.state.documents.get(digest, b"")) < len(texts[digest].encode())
+
+    def store_some(draft: Draft) -> None:
+        room = COMMIT_CHARACTERS
+        for digest in queue:
+            if room <= 0:
+                break
+            room -= draft.open(Document, digest).store(texts[digest], room) + ENVELOPE_CHARACTERS
+
+    def point_to_them(draft: Draft) -> None:
+        if applies(draft.state):
+            draft.open(Client, client).record_catalogue(account, catalogue)
+
+    queue = deque(filter(missing, texts))
+    while queue:
+        await node.committer.append(node.link.address, "store_documents", store_some)
+        while queue and not missing(queue[0]):
+            queue.popleft()
+    await node.committer.commit(node.link.address, "record_catalogue", point_to_them)
+    return True

@@ -1,0 +1,211 @@
+"""The invoker: takes frames from gateways, and keeps track of the jobs that they start."""
+
+import asyncio
+import time
+from collections.abc import Awaitable
+from typing import Any
+
+from mcpyard.events.refusal import Code, Refusal
+from mcpyard.services.bus import frames
+from mcpyard.services.bus.connection import BusError
+from mcpyard.services.bus.frames import Call, Done, Failed, Moved, Wake
+from mcpyard.services.invoker.courier import Courier, too_late
+from mcpyard.services.invoker.job import CallJob, Job
+from mcpyard.services.invoker.seat import Elsewhere, Seat, start_refusal
+from mcpyard.services.invoker.seats import Seats
+from mcpyard.services.invoker.session import Equipment
+from mcpyard.services.invoker.upstream import StartFailed
+from mcpyard.services.protocol import rpc
+from mcpyard.services.protocol.rpc import Reply, RpcError
+from mcpyard.services.tasks import Tasks, clock, until
+
+MAX_JOBS = 10_000
+MAX_JOB_BYTES = 256 << 20
+UNCLAIMED_SECONDS = 60  # how long a parked call that has ended waits to be resumed
+
+_NOT_HELD = "The call or its result was lost on the way, and it may have run. Check its effect before you repeat it."
+_NOT_PARKED = "This requestState has been used, or has expired. Start the call again."
+
+
+class Invoker:
+    def __init__(self, equipment: Equipment, max_sessions: int) -> None:
+        self.node = node = equipment.node
+        self.seats = Seats(equipment, max_sessions)
+        self._courier = Courier(node, self.seats)
+        self._tasks = Tasks()
+        self._jobs: dict[str, Job[Any]] = {}
+        self._parked: dict[str, CallJob] = {}
+        self._bytes = 0
+        node.link.handle(Call, self._on_call)
+        node.link.handle(Wake, self._on_wake)
+        node.link.handle(frames.Answer, self._on_answer)
+        node.link.handle(frames.Resume, self._on_resume)
+        node.link.handle(frames.Cancel, self._on_cancel)
+        node.link.handle(frames.CancelRequest, self._on_cancel_request)
+        node.link.handle(frames.Probe, self._on_probe)
+        node.queries.serve(frames.Weigh, self._weigh)
+        node.queries.serve(frames.Report, self._report)
+        node.queries.serve(frames.CloseSessions, self._close_sessions)
+        node.queries.serve(frames.ResetBreakers, self._reset_breakers)
+        node.replica.watchers += [self.seats.follow_the_log, self._review]
+        node.presence.on_lapse = self._on_lapse
+
+    def start(self) -> None:
+        self.node.tasks.every(0.5, self._tidy)
+
+    async def drain(self, seconds: float) -> None:
+        """Hands new calls on, finishes those in flight, and ends the children."""
+        end = clock() + seconds
+        self.seats.draining = True
+        for job in self._jobs.values():
+            if not (isinstance(job, CallJob) and job.recorded):
+                job.interrupt(Elsewhere())
+        await until(lambda: all(job.delivered for job in self._calls()), min(5, seconds))
+        self.seats.give_up_all()
+        await until(lambda: not self._jobs, end - clock())
+        self._interrupt_all()
+        await self._tasks.finish(1)
+        await self.seats.close()
+
+    def _on_call(self, call: Call, gateway: str) -> None:
+        if not self._admits(call, gateway):
+            return
+        job = CallJob(self.node.link, call, gateway, self._park)
+        if len(self._jobs) + len(self._parked) >= MAX_JOBS or self._bytes > MAX_JOB_BYTES:
+            job.interrupt(
+                Refusal(Code.OVERLOADED, "The invoker has too many calls; nothing was sent. Try again shortly.")
+            )
+        self._run(job, self._courier.carry(job), len(call.params))
+
+    def _on_wake(self, wake: Wake, gateway: str) -> None:
+        if self._admits(wake, gateway):
+            job = Job(self.node.link, wake, gateway)
+            self._run(job, self._wake(job), 0)
+
+    def _admits(self, work: frames.Work, gateway: str) -> bool:
+        if self.seats.draining or not self.node.presence.held:
+            self.node.link.send(gateway, Moved(work.id))
+            return False
+        return True
+
+    def _run(self, job: Job[Any], work: Awaitable[Done | Failed | Moved], size: int) -> None:
+        async def run() -> None:
+            try:
+                job.finish(await work)
+            finally:
+                self._bytes -= size
+                del self._jobs[job.id]
+
+        self._jobs[job.id] = job
+        self._bytes += size
+        self._tasks.spawn(run())
+
+    async def _wake(self, job: Job[Wake]) -> Done | Failed | Moved:
+        wake = job.work
+        try:
+            job.begin()
+            if self.node.state.position < wake.position:
+                await self.node.replica.reach(wake.position)
+            seat = await self.seats.take(wake.client, wake.account)
+            try:
+                await self._bring_up(seat, wake)
+            finally:
+                seat.leave(wake)
+        except (Elsewhere, BusError, asyncio.CancelledError):
+            return Moved(wake.id)
+        except StartFailed as failure:
+            return Failed(
+                wake.id, Code.UNAVAILABLE, str(failure) if wake.refresh else start_refusal(wake.client).message
+            )
+        except Refusal as refusal:
+            return Failed(wake.id, refusal.code, refusal.message)
+        return Done(wake.id, Reply(rpc.EMPTY), False)
+
+    async def _bring_up(self, seat: Seat, wake: Wake) -> None:
+        running = seat.session is not None
+        if not (running or wake.refresh):
+            seat.breaker.admit(wake, clock())
+        seat.want(wake.uris)
+        session = await seat.ready()
+        view = self.node.state.clients.get(wake.client)
+        if (running and wake.refresh) or view is None or wake.account not in view.catalogues:
+            await session.refresh()
+        if wake.refresh:
+            seat.breaker.reset()
+        await session.subscriptions.follow(seat.interest)
+
+    def _park(self, job: CallJob) -> None:
+        self._parked[job.parked_on or ""] = job
+
+    def _on_resume(self, resume: frames.Resume, gateway: str) -> None:
+        job = self._parked.pop(resume.question, None)
+        if job is None:
+            self.node.link.send(gateway, Done(resume.id, RpcError(rpc.INVALID_PARAMS, _NOT_PARKED).reply(), False))
+            return
+        if self._jobs.pop(job.id, None):
+            self._jobs[resume.id] = job
+        job.resume(resume, gateway)
+
+    def _on_answer(self, answer: frames.Answer, gateway: str) -> None:
+        if isinstance(job := self._jobs.get(answer.id), CallJob):
+            job.answer(answer.question, answer.reply)
+
+    def _on_cancel(self, cancel: frames.Cancel, gateway: str) -> None:
+        if job := self._jobs.get(cancel.id):
+            job.interrupt(Refusal(Code.CANCELLED, "The call was cancelled."))
+
+    def _on_cancel_request(self, cancel: frames.CancelRequest, gateway: str) -> None:
+        for job in self._calls():
+            if (job.caller, job.work.request) == (cancel.caller, cancel.request):
+                self._on_cancel(frames.Cancel(job.id), gateway)
+
+    def _on_probe(self, probe: frames.Probe, gateway: str) -> None:
+        job = self._jobs.get(probe.id)
+        if job is None or (isinstance(job, CallJob) and job.parked_on is not None):
+            self.node.link.send(gateway, Failed(probe.id, Code.OUTCOME_UNKNOWN, _NOT_HELD, recorded=False))
+
+    def _on_lapse(self) -> None:
+        self._interrupt_all()
+        self._parked.clear()
+        self.seats.lose_all()
+
+    async def _weigh(self, query: frames.Weigh) -> frames.Load:
+        return self.seats.load()
+
+    async def _report(self, query: frames.Report) -> list[frames.SeatReport]:
+        return [seat.report(self.node.link.address) for seat in self.seats.selected(query)]
+
+    async def _close_sessions(self, query: frames.CloseSessions) -> int:
+        seats = list(self.seats.selected(query))
+        running = sum(seat.session is not None for seat in seats)
+        await asyncio.gather(*(seat.close() for seat in seats))
+        return running
+
+    async def _reset_breakers(self, query: frames.ResetBreakers) -> int:
+        breakers = [seat.breaker for seat in self.seats.selected(query)]
+        tripped = sum(breaker.state(clock()) != "closed" for breaker in breakers)
+        for breaker in breakers:
+            breaker.reset()
+        return tripped
+
+    def _calls(self) -> list[CallJob]:
+        return [job for job in self._jobs.values() if isinstance(job, CallJob)]
+
+    def _interrupt_all(self) -> None:
+        for job in self._jobs.values():
+            job.interrupt(Elsewhere())
+
+    def _review(self) -> None:
+        for job in self._calls():
+            self._courier.review(job)
+
+    def _tidy(self) -> None:
+        self._review()  # keys expire with no event
+        self.seats.tidy()
+        self._courier.rates.forget_the_quiet(clock())
+        for job in self._calls():
+            if not job.delivered and time.time() > job.work.deadline:
+                job.interrupt(too_late())
+        self._parked = {
+            question: job for question, job in self._parked.items() if clock() < job.ended_at + UNCLAIMED_SECONDS
+        }
