@@ -1,0 +1,44 @@
+"""Every command and query of the control plane, by the least role that may give it, with its REST route."""
+
+from collections.abc import Mapping
+from types import MappingProxyType
+
+from mcpyard.services.control import accounts, calls, clients, history, inventory, keys, sessions, tools
+from mcpyard.services.control.command import Command
+
+_READ = (
+    ("list_clients", "GET /clients", inventory.ListClients),
+    ("get_client", "GET /clients/{name}", inventory.GetClient),
+    ("list_tools", "GET /clients/{client}/tools", tools.ListTools),
+    ("list_keys", "GET /keys", keys.ListKeys),
+    ("list_sessions", "GET /sessions", sessions.ListSessions),
+    ("audit_tail", "GET /audit", history.AuditTail),
+    ("calls_tail", "GET /calls", calls.CallsTail),
+)
+_OPERATE = (
+    ("set_client_enabled", "PUT /clients/{name}/enabled", clients.SetClientEnabled),
+    ("set_tool_enabled", "PUT /clients/{client}/tools/{tool}/enabled", tools.SetToolEnabled),
+    ("refresh_client", "POST /clients/{client}/refresh", sessions.RefreshClient),
+    ("close_session", "DELETE /clients/{client}/sessions", sessions.CloseSession),
+    ("reset_circuit_breaker", "POST /clients/{client}/breaker/reset", sessions.ResetCircuitBreaker),
+)
+_ADMIN = (
+    ("register_client", "POST /clients", clients.RegisterClient),
+    ("update_client", "PATCH /clients/{name}", clients.UpdateClient),
+    ("delete_client", "DELETE /clients/{name}", clients.DeleteClient),
+    ("set_account", "PUT /clients/{client}/accounts/{account}", accounts.SetAccount),
+    ("delete_account", "DELETE /clients/{client}/accounts/{account}", accounts.DeleteAccount),
+    ("set_tool_sensitive", "PUT /clients/{client}/tools/{tool}/sensitive", tools.SetToolSensitive),
+    ("approve_tools", "POST /clients/{client}/approvals", tools.ApproveTools),
+    ("mint_key", "POST /keys", keys.MintKey),
+    ("update_key", "PATCH /keys/{id}", keys.UpdateKey),
+    ("revoke_key", "DELETE /keys/{id}", keys.RevokeKey),
+)
+
+_ROWS = (
+    *(Command(name, route, arguments, "read") for name, route, arguments in _READ),
+    *(Command(name, route, arguments, "operate") for name, route, arguments in _OPERATE),
+    *(Command(name, route, arguments, "admin", sensitive=True) for name, route, arguments in _ADMIN),
+)
+
+COMMANDS: Mapping[str, Command] = MappingProxyType({command.name: command for command in _ROWS})
