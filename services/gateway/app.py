@@ -1,0 +1,76 @@
+"""The gateway as an ASGI application. MCP requests go straight to their endpoint, and all else through Starlette."""
+
+from collections.abc import Sequence
+
+from starlette.applications import Starlette
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import Request
+from starlette.responses import JSONResponse
+from starlette.routing import BaseRoute
+from starlette.types import Receive, Scope, Send
+
+from mcpyard.projections.access import BUNDLE_PATH, CLIENT_PATH
+from mcpyard.services.bus.dispatch import Dispatcher
+from mcpyard.services.control.control import Control
+from mcpyard.services.gateway.auth import Authenticator
+from mcpyard.services.gateway.control_plane import ControlPlane
+from mcpyard.services.gateway.data_plane import DataPlane
+from mcpyard.services.gateway.origins import Origins
+from mcpyard.services.gateway.responder import Responder
+from mcpyard.services.gateway.streamable import Endpoint, refuse
+from mcpyard.services.gateway.tokens import Tokens
+from mcpyard.services.protocol.rpc import INVALID_REQUEST, RpcError
+from mcpyard.services.settings import GatewaySettings
+
+CONTROL_PATH = "/mcp"
+
+
+class Gateway:
+    def __init__(
+        self,
+        settings: GatewaySettings,
+        dispatcher: Dispatcher,
+        control: Control,
+        auth: Authenticator,
+        routes: Sequence[BaseRoute],
+    ) -> None:
+        presence, tokens = dispatcher.node.presence, Tokens(settings.secret_keys)
+        self.data_plane = DataPlane(dispatcher, tokens, settings.secret_keys)
+        self._data = Endpoint(self.data_plane, auth.on_data_plane, presence, tokens)
+        self._control = Endpoint(ControlPlane(control), auth.on_control_plane, presence, tokens)
+        self._origins = Origins(settings.allowed_origins)
+        self._others = Starlette(routes=list(routes), exception_handlers={404: _not_found})
+        self._others.router.redirect_slashes = False
+        # Only origins that have passed the check below get this far.
+        self._for_browsers = CORSMiddleware(
+            self._route,
+            allow_origin_regex=".*",
+            allow_methods=["*"],
+            allow_headers=["*"],
+            expose_headers=["Mcp-Session-Id", "WWW-Authenticate"],
+        )
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        origins = [value for name, value in scope["headers"] if name == b"origin"]
+        if not origins:
+            await self._route(scope, receive, send)
+        elif all(origin.decode("latin-1") in self._origins for origin in origins):
+            await self._for_browsers(scope, receive, send)
+        else:
+            message = "Pages of this Origin may not use the gateway. An operator can add it to --allowed-origins."
+            await refuse(Responder(scope, receive, send), RpcError(INVALID_REQUEST, message, status=403))
+
+    async def _route(self, scope: Scope, receive: Receive, send: Send) -> None:
+        path = scope["path"].removesuffix("/") or "/"
+        if path == CONTROL_PATH:
+            await self._control.serve(scope["method"], path, Responder(scope, receive, send))
+        elif path.startswith((CLIENT_PATH, BUNDLE_PATH)) and path.count("/") == 2:
+            await self._data.serve(scope["method"], path, Responder(scope, receive, send))
+        else:
+            await self._others({**scope, "path": path}, receive, send)
+
+
+def _not_found(request: Request, error: Exception) -> JSONResponse:
+    detail = f"MCP is served over Streamable HTTP at {CONTROL_PATH}, {CLIENT_PATH}<client> and {BUNDLE_PATH}<bundle>."
+    problem = {"title": "Not Found", "status": 404, "code": "not_found", "detail": detail}
+    return JSONResponse(problem, 404, media_type="application/problem+json")

@@ -1,0 +1,84 @@
+"""`/mcp`: the table of commands as `sys_*` tools."""
+
+from msgspec import Raw
+
+from mcpyard.events.refusal import Refusal
+from mcpyard.projections.clients import About
+from mcpyard.services.bus.frames import Caller
+from mcpyard.services.control.control import Control
+from mcpyard.services.control.table import COMMANDS
+from mcpyard.services.gateway.exchange import Exchange
+from mcpyard.services.gateway.responder import Responder
+from mcpyard.services.gateway.tokens import bad_cursor
+from mcpyard.services.protocol import raw, rpc, tools
+from mcpyard.services.protocol.inbound import Request
+from mcpyard.services.protocol.revisions import IDENTITY
+from mcpyard.services.protocol.rpc import Reply, RpcError
+
+PREFIX = "sys_"
+INSTRUCTIONS = (
+    "This is the control plane of an mcpyard gateway. To put an MCP server behind it: sys_register_client; then, if "
+    "the server needs a credential, sys_set_account; then sys_mint_key with the client in `clients`. The key's holder "
+    "connects to /mcp/<client> on this host with `Authorization: Bearer <key>`."
+)
+
+
+class ControlPlane:
+    streams = False
+
+    def __init__(self, control: Control) -> None:
+        self._control = control
+        self._commands = {PREFIX + command.name: command for command in COMMANDS.values()}
+
+    async def admit(self, principal: str, endpoint: str, responder: Responder) -> None:
+        try:
+            await self._control.admit(principal, endpoint)
+        except Refusal as refusal:
+            raise RpcError(rpc.INVALID_REQUEST, refusal.message, status=403) from None
+
+    async def describe(self, caller: Caller) -> About:
+        return About(modern=True, capabilities={"tools": {}}, info=Raw(IDENTITY), instructions=INSTRUCTIONS)
+
+    async def serve(self, exchange: Exchange) -> Reply:
+        if exchange.request.method == "tools/list":
+            return self._list(exchange)
+        if exchange.request.method == "tools/call":
+            return await self._call(exchange)
+        raise rpc.method_not_found(exchange.request.method)
+
+    def notice(self, caller: Caller, notification: Request) -> None:
+        """A command is not cancelled half way."""
+
+    def answer(self, caller: Caller, id: str, reply: Reply) -> None:
+        """The control plane asks nothing."""
+
+    def _list(self, exchange: Exchange) -> Reply:
+        if raw.string(exchange.request.params.get("cursor")):
+            raise bad_cursor()
+        actor = self._control.actor(exchange.caller.principal)
+        listed = []
+        for name, command in self._commands.items():
+            if actor.may(command.role):
+                hints = {"readOnlyHint": command.role == "read", "destructiveHint": command.sensitive}
+                tool = {
+                    "name": name,
+                    "description": command.description,
+                    "inputSchema": command.schema(),
+                    "annotations": hints,
+                }
+                listed.append(tools.shown(raw.encode(tool), name, sensitive=command.sensitive, downgraded=False))
+        return exchange.result({"tools": listed})
+
+    async def _call(self, exchange: Exchange) -> Reply:
+        name, caller = exchange.request.text("name"), exchange.caller
+        if name not in self._commands:
+            raise rpc.unknown_tool(name)
+        arguments, confirmed = exchange.request.arguments()
+        exchange.responder.watch()
+        result = await self._control.execute(
+            self._commands[name], arguments, caller.principal, caller.endpoint, confirmed
+        )
+        encoded = raw.encode(result)
+        return exchange.result(
+            {"content": [{"type": "text", "text": encoded.decode()}], "structuredContent": Raw(encoded)}
+        )

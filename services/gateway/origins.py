@@ -1,0 +1,28 @@
+"""Which web pages may talk to the gateway."""
+
+import ipaddress
+from collections.abc import Iterable
+from urllib.parse import urlsplit
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return host.lower() == "localhost" or ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False
+
+
+def is_loopback_authority(authority: str) -> bool:
+    try:
+        return is_loopback(urlsplit(f"//{authority}").hostname or "")
+    except ValueError:
+        return False
+
+
+class Origins:
+    def __init__(self, allowed: Iterable[str]) -> None:
+        self._allowed = {origin.lower().rstrip("/") for origin in allowed}
+
+    def __contains__(self, origin: str) -> bool:
+        scheme, _, authority = origin.lower().partition("://")
+        return origin.lower() in self._allowed or (scheme in ("http", "https") and is_loopback_authority(authority))

@@ -1,0 +1,181 @@
+"""Relays one request to its upstream, in as many trips as the two eras need.
+
+caller   upstream   a question from the upstream
+legacy   legacy     is a request on the caller's stream, within one trip
+legacy   modern     ends the trip; the gateway asks on the stream, and makes another with the answers
+modern   legacy     parks the call at the invoker; the sealed `requestState` says where
+modern   modern     passes through, with the upstream's `requestState` sealed
+"""
+
+import time
+
+from msgspec import Raw
+from msgspec.structs import replace
+
+from mcpyard.events.refusal import Code, Refusal
+from mcpyard.projections.access import CLIENT_PATH
+from mcpyard.projections.verdicts import Route
+from mcpyard.services.bus.dispatch import Dispatcher, Flight, deadline
+from mcpyard.services.bus.frames import Asked, Call, Done, Resume
+from mcpyard.services.gateway.asking import Asking
+from mcpyard.services.gateway.exchange import Exchange
+from mcpyard.services.gateway.tokens import RequestState, Tokens
+from mcpyard.services.gateway.trip import Trips
+from mcpyard.services.protocol import questions, raw, results, rpc
+from mcpyard.services.protocol.questions import Question
+from mcpyard.services.protocol.raw import Members
+from mcpyard.services.protocol.revisions import CLIENT_INFO, LOG_LEVEL, PROGRESS_TOKEN
+from mcpyard.services.protocol.rpc import Reply, RpcError
+from mcpyard.services.tasks import new_id
+
+MAX_ROUNDS = 32
+
+_GATEWAYS_OWN = ("task", "cursor", "requestState", "inputResponses")  # not relayed, or not as they came
+
+
+class Relay:
+    def __init__(self, dispatcher: Dispatcher, trips: Trips, asking: Asking, tokens: Tokens) -> None:
+        self._dispatcher = dispatcher
+        self._state = dispatcher.node.state
+        self._trips = trips
+        self._asking = asking
+        self._tokens = tokens
+
+    def call(
+        self, exchange: Exchange, route: Route, params: Members, name: str | None, confirmed: bool, digest: str
+    ) -> Call:
+        """The frame for a request that the gate has cleared."""
+        request, caller = exchange.request, exchange.caller
+        foreign, streams = request.foreign_meta(), exchange.responder.can_stream
+        client_info = request.meta.get(CLIENT_INFO) if caller.modern else None
+        level = raw.string(request.meta.get(LOG_LEVEL)) if caller.modern else "debug"
+        return Call(
+            id=new_id(),
+            client=route.client,
+            account=route.account,
+            position=self._state.position,
+            deadline=deadline(self._seconds(route.client)),
+            caller=caller,
+            request=request.id,
+            method=request.method,
+            name=name,
+            confirmed=confirmed,
+            tool=route.tool.name if route.tool else None,
+            digest=digest,
+            params=raw.encode({key: value for key, value in params.items() if key not in _GATEWAYS_OWN}),
+            meta=raw.encode(foreign) if foreign else rpc.EMPTY,
+            progress=streams and PROGRESS_TOKEN in request.meta,
+            log_level=level if streams and caller.endpoint.startswith(CLIENT_PATH) else None,
+            client_info=bytes(client_info) if client_info else None,
+        )
+
+    def open(self, call: Call) -> Flight:
+        return self._dispatcher.open(call, call.deadline + self._seconds(call.client))
+
+    async def relay(self, exchange: Exchange, call: Call) -> Reply:
+        if cursor := _given(exchange, "cursor"):
+            opened = self._tokens.open_cursor(cursor, exchange.caller, _subject(exchange, call))
+            call.params = raw.with_member(call.params, b"cursor", bytes(opened))
+        token = _given(exchange, "requestState")
+        state = self._tokens.open_state(token, exchange.caller, _subject(exchange, call)) if token else RequestState()
+        if exchange.caller.modern:
+            return await self._for_modern(exchange, call, state)
+        return await self._for_legacy(exchange, call)
+
+    def translate(self, exchange: Exchange, done: Done, result: Members | None) -> Reply:
+        eras = {"from_modern": done.modern, "to_modern": exchange.caller.modern}
+        if result is None:
+            return results.translated_error(done.reply.error or rpc.NULL, exchange.request.method, **eras)
+        return results.translated(result, exchange.request.method, **eras)
+
+    async def _for_legacy(self, exchange: Exchange, call: Call) -> Reply:
+        first = call
+        for _ in range(MAX_ROUNDS):
+            with self.open(call) as flight:
+                done = await self._trips.follow(exchange, flight, ask=True)
+            assert isinstance(done, Done)
+            result = result_of(done)
+            if result is None or not (done.modern and questions.needs_input(result)):
+                return self._finish(exchange, call, done, result)
+            seconds = self._seconds(call.client)
+            answers = await self._asking.gather(exchange, _questions(result), seconds)
+            params = _with_input(
+                first.params, answers if "inputRequests" in result else None, result.get("requestState")
+            )
+            call = replace(first, id=new_id(), position=self._state.position, deadline=deadline(seconds), params=params)
+        raise Refusal(
+            Code.CANCELLED, f"The upstream asked for input {MAX_ROUNDS} times over, so the call was given up."
+        )
+
+    async def _for_modern(self, exchange: Exchange, call: Call, state: RequestState) -> Reply:
+        with self._send_or_resume(exchange, call, state) as flight:
+            frame = await self._trips.follow(exchange, flight, ask=False)
+            flight.settled = True
+        if isinstance(frame, Asked):
+            token = self._seal(RequestState(None, flight.invoker, frame.question), exchange, call)
+            return exchange.result(
+                questions.input_required({frame.question: Question(frame.method, Raw(frame.params))}, token)
+            )
+        if frame.reply.error and (visits := questions.url_elicitations(frame.reply.error)):
+            return exchange.result(questions.input_required(visits))
+        result = result_of(frame)
+        if result and questions.needs_input(result) and "requestState" in result:
+            result["requestState"] = raw.raw(self._seal(RequestState(bytes(result["requestState"])), exchange, call))
+        return self._finish(exchange, call, frame, result)
+
+    def _send_or_resume(self, exchange: Exchange, call: Call, state: RequestState) -> Flight:
+        answers = exchange.request.params.get("inputResponses")
+        if state.question is None:
+            call.params = _with_input(call.params, answers, state.upstream)
+            return self.open(call)
+        answer = raw.object_or_empty(answers).get(state.question)
+        resume = Resume(
+            call.id, state.question, Reply(bytes(answer)) if answer else None, call.progress, call.log_level
+        )
+        return self._dispatcher.open(resume, time.time() + self._seconds(call.client), state.invoker)
+
+    def _finish(self, exchange: Exchange, call: Call, done: Done, result: Members | None) -> Reply:
+        if result and call.method.endswith("/list") and raw.string(result.get("nextCursor")) is not None:
+            result["nextCursor"] = self._tokens.seal_cursor(
+                result["nextCursor"], exchange.caller, _subject(exchange, call)
+            )
+        return self.translate(exchange, done, result)
+
+    def _seal(self, state: RequestState, exchange: Exchange, call: Call) -> str:
+        return self._tokens.seal_state(state, exchange.caller, _subject(exchange, call))
+
+    def _seconds(self, client: str) -> float:
+        view = self._state.clients.get(client)
+        return view.definition.timeout_seconds if view else 0
+
+
+def result_of(done: Done) -> Members | None:
+    """The members of the upstream's result, or None if it sent an error."""
+    try:
+        return None if done.reply.result is None else raw.members(done.reply.result)
+    except ValueError:
+        raise RpcError(rpc.INTERNAL_ERROR, "The upstream's result is not a JSON object.") from None
+
+
+def _given(exchange: Exchange, name: str) -> Raw | None:
+    value = exchange.request.params.get(name)
+    return None if value is None or bytes(value) == rpc.NULL else value
+
+
+def _subject(exchange: Exchange, call: Call) -> str:
+    about = call.name or raw.string(exchange.request.params.get("uri"))
+    return f"{call.client} {call.account} {call.method} {call.tool} {about}"
+
+
+def _questions(result: Members) -> dict[str, Question]:
+    try:
+        return questions.questions_in(result)
+    except ValueError as error:
+        raise RpcError(rpc.INTERNAL_ERROR, f"The upstream's inputRequests are malformed: {error}.") from None
+
+
+def _with_input(params: bytes, answers: bytes | Raw | None, state: bytes | Raw | None) -> bytes:
+    for name, value in ((b"inputResponses", answers), (b"requestState", state)):
+        if value is not None:
+            params = raw.with_member(params, name, raw.compact(value))
+    return params
