@@ -1,0 +1,125 @@
+"""Wires the parts into a gateway and an invoker. Each imports only what it needs, since the SDK is large."""
+
+import asyncio
+import gc
+import logging
+import signal
+from collections.abc import Coroutine
+from functools import partial
+from typing import Any
+
+import uvloop
+
+from mcpyard.services import logs
+from mcpyard.services.bus.node import Node
+from mcpyard.services.bus.presence import GATEWAY, INVOKER
+from mcpyard.services.cli.process import allow_many_files, conceal
+from mcpyard.services.sealing import Vault
+from mcpyard.services.settings import GatewaySettings, InvokerSettings, SettingsError
+
+log = logging.getLogger(__name__)
+
+
+def run_gateway(settings: GatewaySettings) -> None:
+    _run(_gateway(settings))
+
+
+def run_invoker(settings: InvokerSettings) -> None:
+    _run(_invoker(settings))
+
+
+def _run(worker: Coroutine[Any, Any, None]) -> None:
+    conceal()
+    allow_many_files()
+    logs.configure()
+    uvloop.run(worker)
+
+
+async def _gateway(settings: GatewaySettings) -> None:
+    from mcpyard.services.gateway.origins import is_loopback
+    from mcpyard.services.serving import HttpServer
+
+    if settings.open and not is_loopback(settings.host):
+        raise SettingsError("--open lets anyone in, so it works only on loopback. Drop it, or use --host 127.0.0.1.")
+    stop, server = _stop_signal(), HttpServer(settings.host, settings.port)
+
+    from mcpyard.services.bus.dispatch import Dispatcher
+    from mcpyard.services.control.control import Control
+    from mcpyard.services.gateway.app import Gateway
+    from mcpyard.services.gateway.auth import Authenticator
+    from mcpyard.services.health import Health
+
+    node, vault = Node(settings.nats, GATEWAY), Vault(settings.secret_keys)
+    dispatcher, health = Dispatcher(node), Health(node)
+    control, auth = Control(dispatcher, vault), Authenticator(node, settings.admin_token, settings.open)
+    gateway = Gateway(settings, dispatcher, control, auth, health.routes)
+    for part in (dispatcher, auth, gateway.data_plane):
+        part.start()
+    server.start(gateway, settings.grace_seconds)
+    try:
+        await _work(node, vault, stop)
+    finally:
+        health.draining = True
+        gateway.data_plane.listeners.close()
+        await server.drain()
+        auth.record_failures()
+        await node.leave()
+
+
+async def _invoker(settings: InvokerSettings) -> None:
+    from mcpyard.services.invoker.launch import Launcher
+    from mcpyard.services.invoker.reaper import Reaper
+    from mcpyard.services.invoker.session import Equipment
+    from mcpyard.services.invoker.stdio import Child
+    from mcpyard.services.invoker.worker import Invoker
+
+    stop, node, vault, reaper = _stop_signal(), Node(settings.nats, INVOKER), Vault(settings.secret_keys), Reaper()
+    transports = {"stdio": partial(Child.start, reaper=reaper)}
+    invoker = Invoker(Equipment(node, Launcher(vault, settings.secrets_dir), transports), settings.max_sessions)
+    reaper.start()
+    invoker.start()
+    try:
+        await _work(node, vault, stop)
+    finally:
+        await invoker.drain(settings.grace_seconds)
+        await node.leave()
+        reaper.close()
+
+
+def _stop_signal() -> asyncio.Event:
+    stop = asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    return stop
+
+
+async def _work(node: Node, vault: Vault, stop: asyncio.Event) -> None:
+    """Returns when the worker is told to stop, whether or not it has reached NATS by then."""
+    either = [asyncio.create_task(stop.wait()), asyncio.create_task(_take_part(node, vault))]
+    done, pending = await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+    for task in pending:
+        task.cancel()
+    log.info("stopping", extra={"worker": node.link.address})
+    for task in done:
+        task.result()
+
+
+async def _take_part(node: Node, vault: Vault) -> None:
+    closed = asyncio.Event()
+    node.connection.on_closed = closed.set
+    await node.join()
+    _check_secret_key(node, vault)
+    gc.freeze()  # modules and the replayed log stay for good, so the collector need not walk them again
+    log.info("joined", extra={"worker": node.link.address, "position": node.state.position})
+    await closed.wait()
+    raise SettingsError(f"NATS closed the connection for good ({node.connection.client.last_error}). Check its log.")
+
+
+def _check_secret_key(node: Node, vault: Vault) -> None:
+    for client in node.state.clients.values():
+        for name, account in client.accounts.items():
+            if not all(map(vault.has_key_for, account.sealed())):
+                raise SettingsError(
+                    f"MCPYARD_SECRET_KEY is not the secret key that sealed the account {name!r} of the client "
+                    f"{client.name!r}. Set it to that key; to rotate, list the new one first and the old one after it."
+                )
