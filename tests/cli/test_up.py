@@ -17,7 +17,6 @@ from tests.support import (
     SECRET_KEY,
     Caller,
     children_of,
-    error_code,
     is_running,
     readiness,
     text_of,
@@ -25,6 +24,7 @@ from tests.support import (
     until,
 )
 
+AS_JSON = {"Accept": "application/json"}
 GENERATED = {"MCPYARD_ADMIN_TOKEN": None, "MCPYARD_SECRET_KEY": None}
 PARTS = {"nats": " --config ", "gateway": " gateway --", "invoker": " invoker --"}
 
@@ -161,12 +161,8 @@ def test_a_part_that_dies_is_started_again(deployment, name):
     os.kill(victim, signal.SIGKILL)
 
     until(lambda: part(up, name) not in (None, victim) and readiness(up.url))
-    assert until(lambda: (reply := caller.send("tools/call", {"name": "echo"})).status == 200 and succeeded(reply))
+    assert until(lambda: b'"structuredContent"' in caller.send("tools/call", {"name": "echo"}, headers=AS_JSON).body)
     assert "was ended by signal 9 and starts again" in up.output
-
-
-def succeeded(reply):
-    return error_code(reply.json()["result"]) is None
 
 
 def test_flags_reach_the_workers_and_settings_meant_for_another_cluster_do_not(deployment, tmp_path):

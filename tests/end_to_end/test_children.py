@@ -2,7 +2,6 @@
 
 import os
 import signal
-from contextlib import suppress
 
 import pytest
 
@@ -102,13 +101,9 @@ def test_a_call_that_dies_with_its_child_is_reported_and_never_repeated(yard, ga
 def test_a_dead_child_is_noticed_even_while_its_own_child_holds_the_pipes(yard):
     caller = yard.caller(yard.register())
     orphan = caller.data("fork")["pid"]
-    try:
-        assert error_code(caller.call("die")) == "outcome_unknown"
-        assert until(lambda: not is_running(orphan))
-    except BaseException:
-        with suppress(ProcessLookupError):
-            os.kill(orphan, signal.SIGKILL)
-        raise
+
+    assert error_code(caller.call("die")) == "outcome_unknown"
+    assert until(lambda: not is_running(orphan))
 
 
 def test_a_failed_start_shows_an_admin_the_status_and_stderr(yard, tmp_path):
@@ -119,7 +114,7 @@ def test_a_failed_start_shows_an_admin_the_status_and_stderr(yard, tmp_path):
 
     assert report["ready"] is False
     assert "the database is on fire" in report["problem"]
-    assert " 1" in report["problem"]
+    assert "code 1" in report["problem"]
 
 
 def test_a_failed_start_is_tried_again_by_the_next_call(yard, tmp_path):

@@ -96,7 +96,7 @@ def test_running_a_program_on_the_invokers_needs_exec(yard, client):
         ("register_client", {"name": "line\n", "command": "true"}, "invalid_arguments", "name"),
         ("register_client", {"name": "aimless"}, "invalid_arguments", "command"),
         ("set_account", {"client": "nobody", "account": "a", "credential": "c"}, "not_found", "nobody"),
-        ("revoke_key", {"id": "no-such-id"}, "not_found", "no-such-id"),
+        ("revoke_key", {"id": "no-such-id"}, "not_found", "sys_list_keys"),
     ],
 )
 def test_a_refused_command_names_the_cause_and_stores_nothing(yard, command, arguments, code, culprit):

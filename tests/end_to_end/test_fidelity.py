@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.support import ERAS, LEGACY, MODERN, error_code, text_of
+from tests.support import ERAS, LEGACY, MODERN, error_code, text_of, until
 from tests.support.puppet import INSTRUCTIONS
 
 MIB = 2**20
@@ -99,7 +99,7 @@ def test_an_upstreams_protocol_error_passes_whole(caller):
     assert caller.rpc("tools/call", {"name": "reject", "arguments": error})["error"] == error
 
 
-def test_failing_tools_never_close_the_road(caller):
+def test_a_tools_own_failures_pass_and_never_open_the_breaker(caller):
     results = [caller.call("complain") for _ in range(12)]
 
     assert {(result["isError"], text_of(result), error_code(result)) for result in results} == {
@@ -150,9 +150,10 @@ def test_a_catalogue_over_the_limit_is_refused_with_the_limit(yard):
     assert "10000" in report["problem"].replace(",", "")
 
 
-def test_noise_on_stdout_and_stderr_is_skipped(yard):
+def test_noise_on_stdout_and_stderr_is_logged_and_skipped(yard):
     caller = yard.caller(yard.register("--chatty"))
     pid = caller.data("report")["pid"]
 
     assert text_of(caller.call("babble")) == "done babbling"
     assert caller.data("report")["pid"] == pid
+    assert until(lambda: "The puppet takes the stage" in yard.processes[0].output)

@@ -72,7 +72,7 @@ def test_a_worker_told_to_stop_finishes_its_calls_and_exits_0(deployment, gate, 
     held = gate.hold(deployment.caller(deployment.register()))
 
     worker.signal(signal.SIGTERM)
-    until(lambda: not readiness(deployment.env["MCPYARD_URL"]).get("invokers"))
+    worker.wait_until(lambda: "stopping" in worker.output)
     gate.open()
 
     assert text_of(held.result()) == "through"
