@@ -91,7 +91,7 @@ class Channel:
         self.upstream.abandon(pending.id)
         if tell:
             self.notify("notifications/cancelled", b'{"requestId":%d}' % pending.id)
-        if pending.patron is not None and self.upstream.shared_channel:
+        if pending.patron is not None:
             until = clock() + MODERN_ABANDON_SECONDS if self.revision == MODERN else math.inf
             self._abandoned = {**self._still_abandoned(), pending.id: (_identity(pending.patron.caller), until)}
             self.spent |= len(self._abandoned) > MAX_ABANDONED
@@ -118,6 +118,12 @@ class Channel:
     def failed(self, id: int, refusal: Refusal) -> None:
         if reply := self._settle(id):
             reply.set_exception(refusal)
+
+    def awaits(self, id: int) -> bool:
+        return id in self._pending
+
+    def expired(self) -> None:
+        self._on_end()
 
     def ended(self, cause: str) -> None:
         if self.cause is None:

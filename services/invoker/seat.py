@@ -176,7 +176,8 @@ class Seat:
 
     def _on_end(self, session: Session) -> None:
         if session is self.session:
-            self._fail(session.problem(f"It {session.channel.cause}."))
+            if session.channel.cause is not None:
+                self._fail(session.problem(f"It {session.channel.cause}."))
             self.retire()
 
     def _fail(self, problem: str) -> None:

@@ -54,8 +54,6 @@ class Chatter:
 
 
 class Child(asyncio.SubprocessProtocol):
-    shared_channel = True
-
     def __init__(self, launch: Launch, listener: Listener, reaper: Reaper) -> None:
         self.pid: int | None = None
         self._listener = listener

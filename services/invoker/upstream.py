@@ -49,13 +49,18 @@ class Listener(Protocol):
     def failed(self, id: int, refusal: Refusal) -> None:
         """This request will get no response."""
 
+    def awaits(self, id: int) -> bool:
+        """Whether this request still has no response."""
+
+    def expired(self) -> None:
+        """The upstream has forgotten the session. Requests that it has may still be answered."""
+
     def ended(self, cause: str) -> None:
         """The upstream is gone."""
 
 
 class Upstream(Protocol):
     pid: int | None
-    shared_channel: bool  # whether its messages come with no sign of the request that they belong to
 
     def send(self, message: Outgoing) -> None:
         """Never blocks. Raises a Refusal if the message cannot be taken."""
