@@ -3,13 +3,26 @@
 from collections.abc import Mapping
 from types import MappingProxyType
 
-from mcpyard.services.control import accounts, calls, clients, history, inventory, keys, sessions, tools
+from mcpyard.services.control import (
+    accounts,
+    bundles,
+    calls,
+    clients,
+    composites,
+    history,
+    inventory,
+    keys,
+    sessions,
+    tools,
+)
 from mcpyard.services.control.command import Command
 
 _READ = (
     ("list_clients", "GET /clients", inventory.ListClients),
     ("get_client", "GET /clients/{name}", inventory.GetClient),
     ("list_tools", "GET /clients/{client}/tools", tools.ListTools),
+    ("list_bundles", "GET /bundles", bundles.ListBundles),
+    ("list_composites", "GET /composites", composites.ListComposites),
     ("list_keys", "GET /keys", keys.ListKeys),
     ("list_sessions", "GET /sessions", sessions.ListSessions),
     ("audit_tail", "GET /audit", history.AuditTail),
@@ -30,6 +43,10 @@ _ADMIN = (
     ("delete_account", "DELETE /clients/{client}/accounts/{account}", accounts.DeleteAccount),
     ("set_tool_sensitive", "PUT /clients/{client}/tools/{tool}/sensitive", tools.SetToolSensitive),
     ("approve_tools", "POST /clients/{client}/approvals", tools.ApproveTools),
+    ("set_bundle", "PUT /bundles/{name}", bundles.SetBundle),
+    ("delete_bundle", "DELETE /bundles/{name}", bundles.DeleteBundle),
+    ("set_composite", "PUT /composites/{name}", composites.SetComposite),
+    ("delete_composite", "DELETE /composites/{name}", composites.DeleteComposite),
     ("mint_key", "POST /keys", keys.MintKey),
     ("update_key", "PATCH /keys/{id}", keys.UpdateKey),
     ("revoke_key", "DELETE /keys/{id}", keys.RevokeKey),
