@@ -47,12 +47,14 @@ async def _gateway(settings: GatewaySettings) -> None:
     from mcpyard.services.control.control import Control
     from mcpyard.services.gateway.app import Gateway
     from mcpyard.services.gateway.auth import Authenticator
+    from mcpyard.services.gateway.rest import RestApi
     from mcpyard.services.health import Health
 
     node, vault = Node(settings.nats, GATEWAY), Vault(settings.secret_keys)
     dispatcher, health = Dispatcher(node), Health(node)
     control, auth = Control(dispatcher, vault), Authenticator(node, settings.admin_token, settings.open)
-    gateway = Gateway(settings, dispatcher, control, auth, health.routes)
+    routes = [*health.routes, *RestApi(control, auth, node.presence).routes]
+    gateway = Gateway(settings, dispatcher, control, auth, routes)
     for part in (dispatcher, auth, gateway.data_plane):
         part.start()
     server.start(gateway, settings.grace_seconds)
@@ -68,13 +70,16 @@ async def _gateway(settings: GatewaySettings) -> None:
 
 async def _invoker(settings: InvokerSettings) -> None:
     from mcpyard.services.invoker.launch import Launcher
+    from mcpyard.services.invoker.lazy_pool import LazyPool
     from mcpyard.services.invoker.reaper import Reaper
     from mcpyard.services.invoker.session import Equipment
     from mcpyard.services.invoker.stdio import Child
+    from mcpyard.services.invoker.upstream import Connect
     from mcpyard.services.invoker.worker import Invoker
 
     stop, node, vault, reaper = _stop_signal(), Node(settings.nats, INVOKER), Vault(settings.secret_keys), Reaper()
-    transports = {"stdio": partial(Child.start, reaper=reaper)}
+    pool = LazyPool()
+    transports: dict[str, Connect] = {"stdio": partial(Child.start, reaper=reaper), "http": pool.connect}
     invoker = Invoker(Equipment(node, Launcher(vault, settings.secrets_dir), transports), settings.max_sessions)
     reaper.start()
     invoker.start()
@@ -83,6 +88,7 @@ async def _invoker(settings: InvokerSettings) -> None:
     finally:
         await invoker.drain(settings.grace_seconds)
         await node.leave()
+        await pool.close()
         reaper.close()
 
 

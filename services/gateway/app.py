@@ -3,12 +3,14 @@
 from collections.abc import Sequence
 
 from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
-from starlette.responses import JSONResponse
+from starlette.responses import Response
 from starlette.routing import BaseRoute
 from starlette.types import Receive, Scope, Send
 
+from mcpyard.events.refusal import Code, Refusal
 from mcpyard.projections.access import BUNDLE_PATH, CLIENT_PATH
 from mcpyard.services.bus.dispatch import Dispatcher
 from mcpyard.services.control.control import Control
@@ -16,6 +18,7 @@ from mcpyard.services.gateway.auth import Authenticator
 from mcpyard.services.gateway.control_plane import ControlPlane
 from mcpyard.services.gateway.data_plane import DataPlane
 from mcpyard.services.gateway.origins import Origins
+from mcpyard.services.gateway.problems import problem
 from mcpyard.services.gateway.responder import Responder
 from mcpyard.services.gateway.streamable import Endpoint, refuse
 from mcpyard.services.gateway.tokens import Tokens
@@ -39,7 +42,7 @@ class Gateway:
         self._data = Endpoint(self.data_plane, auth.on_data_plane, presence, tokens)
         self._control = Endpoint(ControlPlane(control), auth.on_control_plane, presence, tokens)
         self._origins = Origins(settings.allowed_origins)
-        self._others = Starlette(routes=list(routes), exception_handlers={404: _not_found})
+        self._others = Starlette(routes=list(routes), exception_handlers={404: _no_route, 405: _no_route})
         self._others.router.redirect_slashes = False
         # Only origins that have passed the check below get this far.
         self._for_browsers = CORSMiddleware(
@@ -70,7 +73,11 @@ class Gateway:
             await self._others({**scope, "path": path}, receive, send)
 
 
-def _not_found(request: Request, error: Exception) -> JSONResponse:
-    detail = f"MCP is served over Streamable HTTP at {CONTROL_PATH}, {CLIENT_PATH}<client> and {BUNDLE_PATH}<bundle>."
-    problem = {"title": "Not Found", "status": 404, "code": "not_found", "detail": detail}
-    return JSONResponse(problem, 404, media_type="application/problem+json")
+async def _no_route(request: Request, error: Exception) -> Response:
+    assert isinstance(error, HTTPException)
+    if error.status_code == 405:
+        return problem(
+            Refusal(Code.INVALID_ARGUMENTS, "This path takes other methods. See `Allow`."), 405, error.headers
+        )
+    places = f"{CONTROL_PATH}, {CLIENT_PATH}<client> and {BUNDLE_PATH}<bundle>"
+    return problem(Refusal(Code.NOT_FOUND, f"Nothing is here. MCP is served over Streamable HTTP at {places}."))

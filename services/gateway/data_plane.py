@@ -7,11 +7,12 @@ from msgspec import Raw
 from mcpyard.events.refusal import Refusal
 from mcpyard.projections.access import CLIENT_PATH
 from mcpyard.projections.clients import About
-from mcpyard.projections.verdicts import CALL_TOOL, Route
+from mcpyard.projections.verdicts import CALL_TOOL, Macro, Route
 from mcpyard.services.bus.callers import Callers
 from mcpyard.services.bus.dispatch import Dispatcher
 from mcpyard.services.bus.frames import Caller
 from mcpyard.services.gateway.asking import Asking
+from mcpyard.services.gateway.composites import Composites, Run
 from mcpyard.services.gateway.directory import Directory
 from mcpyard.services.gateway.exchange import STREAM, Exchange
 from mcpyard.services.gateway.gate import Gate, raisable
@@ -51,7 +52,9 @@ class DataPlane:
         self._gate = Gate(dispatcher)
         self._asking = Asking(node)
         self._directory = Directory(dispatcher)
-        self._relay = Relay(dispatcher, Trips(self._gate, self._asking, callers), self._asking, tokens)
+        trips = Trips(self._gate, self._asking, callers)
+        self._relay = Relay(dispatcher, trips, self._asking, tokens)
+        self._composites = Composites(node, self._relay, trips, self._digester)
         subscribing = Subscribing(node.state, self.listeners, callers, self._forward, self.describe)
 
         tools: dict[str, Handler] = {CALL_TOOL: self._call_tool, "tools/list": self._directory.list_tools}
@@ -107,12 +110,13 @@ class DataPlane:
         name, (arguments, confirmed) = request.text("name"), request.arguments()
         digest = self._digester.digest(arguments)
         verdict = await self._gate.clear(exchange.caller, CALL_TOOL, name, confirmed, digest)
-        assert isinstance(verdict, Route)
         assert verdict.tool is not None
         if exchange.caller.modern:
             envelope.check_mirrored_arguments(verdict.tool.definition, arguments, exchange.responder.header_lines)
-        params = {**request.params, "name": raw.raw(verdict.tool.name), "arguments": Raw(arguments)}
         try:
+            if isinstance(verdict, Macro):
+                return await self._composites.call(Run(exchange, verdict, confirmed), arguments, digest)
+            params = {**request.params, "name": raw.raw(verdict.tool.name), "arguments": Raw(arguments)}
             return await self._relay.relay(
                 exchange, self._relay.call(exchange, verdict, params, name, confirmed, digest)
             )
