@@ -174,7 +174,9 @@ class Holders:
         accounts = {
             name: route.account
             for name in names
-            for route, tool in _tools_run(access.decide(self._state, Ask(key.principal, endpoint, self._at, name, True)))
+            for route, tool in _tools_run(
+                access.decide(self._state, Ask(key.principal, endpoint, self._at, name, True))
+            )
             if (route.client, tool) == (self._client, self._tool)
         }
         return Holder(key.id, key.grant.label, min(accounts.values()), endpoint, tuple(accounts)) if accounts else None
@@ -215,4 +217,8 @@ def _behind(state: State, endpoint: str) -> object:
     if endpoint.startswith(CLIENT_PATH):
         return state.clients.get(endpoint.removeprefix(CLIENT_PATH))
     bundle = state.bundles.get(endpoint.removeprefix(BUNDLE_PATH))
-    return bundle and (bundle, [state.composites[name] for name in bundle.contents.composites], state.clients_of(bundle))
+    return bundle and (
+        bundle,
+        [state.composites[name] for name in bundle.contents.composites],
+        state.clients_of(bundle),
+    )

@@ -8,6 +8,7 @@ from mcpyard.events.records import Refused
 from mcpyard.events.refusal import Code, Refusal
 from mcpyard.projections.draft import Draft
 from mcpyard.projections.state import State
+from mcpyard.services.audit.past import Past
 from mcpyard.services.bus.connection import BusError
 from mcpyard.services.bus.dispatch import Dispatcher
 from mcpyard.services.bus.frames import Frame
@@ -29,6 +30,7 @@ class Context:
     vault: Vault
     command: Command
     actor: Actor
+    past: Past
 
     @property
     def node(self) -> Node:
@@ -56,6 +58,7 @@ class Control:
         self._dispatcher = dispatcher
         self._node = dispatcher.node
         self._vault = vault
+        self.past = Past(self._node.replica.ledger.commits, self._node.state)
 
     def actor(self, principal: str) -> Actor:
         return Actor.of(principal, self._node.state, now())
@@ -74,7 +77,7 @@ class Control:
             command.permit(actor)
             parsed = parse(command, arguments)
             command.step_up(actor, confirmed)
-            return await parsed.run(Context(self._dispatcher, self._vault, command, actor))
+            return await parsed.run(Context(self._dispatcher, self._vault, command, actor, self.past))
         except BusError as error:
             raise Refusal(Code.UNAVAILABLE, f"NATS failed: {error}. Try again.") from error
         except Refusal as refusal:

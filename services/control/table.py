@@ -12,6 +12,7 @@ from mcpyard.services.control import (
     history,
     inventory,
     keys,
+    reach,
     sessions,
     tools,
 )
@@ -27,6 +28,8 @@ _READ = (
     ("list_sessions", "GET /sessions", sessions.ListSessions),
     ("audit_tail", "GET /audit", history.AuditTail),
     ("calls_tail", "GET /calls", calls.CallsTail),
+    ("who_can", "GET /who-can", reach.WhoCan),
+    ("explain", "GET /explain", reach.Explain),
 )
 _OPERATE = (
     ("set_client_enabled", "PUT /clients/{name}/enabled", clients.SetClientEnabled),
