@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from tests.support.caller import Caller, error_code
-from tests.support.nats import Nats, nats_program
+from tests.support.nats import Nats, nats_program, variables_of
 from tests.support.processes import Process, free_port
 from tests.support.waiting import PATIENCE, unique, until
 from tests.support.web import fetch
@@ -28,6 +28,7 @@ class Deployment:
     def __init__(self, folder):
         self.folder, self.data = folder, folder / "data"
         self.processes, self._servers, self._cleanup = [], [], ExitStack()
+        self._login = lambda role: {}
         self.env = {name: value for name, value in os.environ.items() if not name.startswith("MCPYARD_")} | {
             "MCPYARD_ADMIN_TOKEN": ADMIN_TOKEN,
             "MCPYARD_SECRET_KEY": SECRET_KEY,
@@ -50,8 +51,9 @@ class Deployment:
         return process
 
     def nats(self, size=1, **options):
-        """A NATS of `size` nodes, which workers started from now on use."""
+        """A NATS of `size` nodes, which workers started from now on use. With `deployed=True`, each as its user."""
         cluster = Nats(self.folder, size, **options)
+        self._login = variables_of if cluster.deployed else lambda role: {}
         self._cleanup.callback(cluster.close)
         cluster.start()
         self.env["MCPYARD_NATS_URL"] = ",".join(cluster.urls)
@@ -59,14 +61,14 @@ class Deployment:
 
     def gateway(self, *flags, port=None, wait=True, **variables):
         """A gateway worker, with its `url` and `port`."""
-        process = self._serve("gateway", port or free_port(), flags, variables)
+        process = self._serve("gateway", port or free_port(), flags, self._login("gateway") | variables)
         if wait:
             process.wait_until(lambda: readiness(process.url))
         return process
 
     def invoker(self, *flags, **variables):
         """An invoker worker. Only a gateway can tell when it is ready: see `wait_for_invokers`."""
-        return self.start(PROGRAM, "invoker", *flags, **variables)
+        return self.start(PROGRAM, "invoker", *flags, **self._login("invoker") | variables)
 
     def wait_for_invokers(self, count=1):
         until(lambda: all(readiness(url).get("invokers", 0) >= count for url in self.urls))

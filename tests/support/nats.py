@@ -6,14 +6,31 @@ Either kind of node has `stop`, `kill`, `start`, `freeze`, `thaw` and `close`, a
 import asyncio
 import functools
 import subprocess
+from pathlib import Path
+from types import SimpleNamespace
 
 import nats
 
+from mcpyard.services.bus.connection import BusError
+from mcpyard.services.bus.store import Store
 from mcpyard.services.cli.local.nats_program import find_nats_server
 from tests.support.processes import Process, accepts_connections, free_port
 from tests.support.waiting import unique, until
 
 IMAGE = "nats:2.10"
+DEPLOY = Path(__file__).parents[2] / "deploy" / "nats"
+PASSWORDS = {role: f"thePasswordOfThe{role.title()}" for role in ("gateway", "invoker", "auditor")}
+PASSWORD_VARIABLES = {f"NATS_{role.upper()}_PASSWORD": password for role, password in PASSWORDS.items()}
+
+
+def login_of(role):
+    """The options of `nats.connect` for a user of deploy/nats."""
+    return {"user": role, "password": PASSWORDS[role], "inbox_prefix": f"_INBOX.{role}"}
+
+
+def variables_of(role):
+    """What signs mcpyard in as a user of deploy/nats."""
+    return {"MCPYARD_NATS_USER": role, "MCPYARD_NATS_PASSWORD": PASSWORDS[role]}
 
 
 @functools.cache
@@ -30,10 +47,15 @@ def docker_answers():
 
 
 class Nats:
-    """One server or a cluster, ready for streams. `config` is added to each node's; `login` is for checking it."""
+    """One server or a cluster, ready for streams. `config` is added to each node's; `login` is for checking it.
 
-    def __init__(self, folder, size=1, config="", login=None):
-        self.nodes, self._network = [], None
+    With `deployed`, it has the users of deploy/nats and syncs every write, as a real deployment does.
+    """
+
+    def __init__(self, folder, size=1, config="", login=None, deployed=False):
+        self.nodes, self.deployed, self._network = [], deployed, None
+        if deployed:
+            config, login = (DEPLOY / "users.conf").read_text() + config, login_of("gateway") | (login or {})
         self._folder, self._size, self._config, self._login = folder, size, config, login or {}
 
     @property
@@ -63,7 +85,8 @@ class Nats:
             home = self._folder / f"nats-{port}"
             config = home.with_suffix(".conf")
             config.write_text(self._node_config(home.name, f"127.0.0.1:{port}", home, route, routes))
-            self.nodes.append(Process([nats_program(), "--config", config], env={}, log=home.with_suffix(".log")))
+            command = [nats_program(), "--config", config]
+            self.nodes.append(Process(command, env=PASSWORD_VARIABLES, log=home.with_suffix(".log")))
 
     def _start_containers(self):
         from testcontainers.core.container import DockerContainer
@@ -74,6 +97,7 @@ class Nats:
         for name, port in zip(names, self.ports, strict=True):
             config = self._node_config(name, "0.0.0.0:4222", "/data", "0.0.0.0:6222", [f"{n}:6222" for n in names])
             container = DockerContainer(IMAGE, command="--config /node.conf", network=self._network)
+            container.with_envs(**PASSWORD_VARIABLES)
             container.with_network_aliases(name).with_copy_into_container(config.encode(), "/node.conf")
             container.ports["4222"] = ("127.0.0.1", port)  # `with_bind_ports` would publish it on every address
             self.nodes.append(_Container(container.start()))
@@ -82,7 +106,7 @@ class Nats:
         lines = [
             f'server_name: "{name}"',
             f'listen: "{address}"',
-            f'jetstream {{ store_dir: "{store}" }}',
+            f'jetstream {{ store_dir: "{store}", sync_interval: {"always" if self.deployed else "2m"} }}',
             self._config,
         ]
         if self._size > 1:
@@ -96,13 +120,19 @@ class Nats:
         try:
             for _ in range(12):
                 try:
+                    if self.deployed:  # its users may create no other stream, and delete none
+                        return await asyncio.wait_for(self._creates_a_bucket(connection), 2)
                     await streams.add_stream(name="trial", num_replicas=self._size)
                     return await streams.delete_stream("trial")
-                except nats.errors.Error:
+                except (nats.errors.Error, BusError, TimeoutError):
                     await asyncio.sleep(0.5)
             return False
         finally:
             await connection.close()
+
+    async def _creates_a_bucket(self, connection):
+        await Store(SimpleNamespace(client=connection)).callers.stream.ensure(self._size)
+        return True
 
 
 class _Container:
