@@ -9,6 +9,7 @@ from collections.abc import Iterator
 import uvicorn
 from starlette.types import ASGIApp
 
+from mcpyard.services.corking import CorkedProtocol
 from mcpyard.services.settings import SettingsError
 
 BACKLOG = 4096
@@ -31,7 +32,7 @@ class HttpServer:
     def start(self, app: ASGIApp, grace_seconds: float) -> None:
         config = uvicorn.Config(
             app,
-            http="httptools",
+            http=CorkedProtocol,
             ws="none",
             interface="asgi3",
             lifespan="off",
