@@ -19,6 +19,8 @@ from mcpyard.services.settings import GatewaySettings, InvokerSettings, Settings
 
 log = logging.getLogger(__name__)
 
+YOUNG_OBJECTS = 20_000  # at Python's own 700, the collector walks every call in flight several times
+
 
 def run_gateway(settings: GatewaySettings) -> None:
     _run(_gateway(settings))
@@ -32,6 +34,7 @@ def _run(worker: Coroutine[Any, Any, None]) -> None:
     conceal()
     allow_many_files()
     logs.configure()
+    gc.set_threshold(YOUNG_OBJECTS)
     uvloop.run(worker)
 
 

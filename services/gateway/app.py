@@ -1,6 +1,6 @@
 """The gateway as an ASGI application. MCP requests go straight to their endpoint, and all else through Starlette."""
 
-from collections.abc import Sequence
+from collections.abc import Awaitable, Sequence
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
@@ -54,23 +54,22 @@ class Gateway:
         )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        origins = [value for name, value in scope["headers"] if name == b"origin"]
-        if not origins:
+        headers = scope["headers"]
+        if b"origin" not in dict(headers):
             await self._route(scope, receive, send)
-        elif all(origin.decode("latin-1") in self._origins for origin in origins):
+        elif all(value.decode("latin-1") in self._origins for name, value in headers if name == b"origin"):
             await self._for_browsers(scope, receive, send)
         else:
             message = "Pages of this Origin may not use the gateway. An operator can add it to --allowed-origins."
             await refuse(Responder(scope, receive, send), RpcError(INVALID_REQUEST, message, status=403))
 
-    async def _route(self, scope: Scope, receive: Receive, send: Send) -> None:
+    def _route(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
         path = scope["path"].removesuffix("/") or "/"
         if path == CONTROL_PATH:
-            await self._control.serve(scope["method"], path, Responder(scope, receive, send))
-        elif path.startswith((CLIENT_PATH, BUNDLE_PATH)) and path.count("/") == 2:
-            await self._data.serve(scope["method"], path, Responder(scope, receive, send))
-        else:
-            await self._others({**scope, "path": path}, receive, send)
+            return self._control.serve(scope["method"], path, Responder(scope, receive, send))
+        if path.startswith((CLIENT_PATH, BUNDLE_PATH)) and path.count("/") == 2:
+            return self._data.serve(scope["method"], path, Responder(scope, receive, send))
+        return self._others({**scope, "path": path}, receive, send)
 
 
 async def _no_route(request: Request, error: Exception) -> Response:

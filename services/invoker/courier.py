@@ -113,18 +113,21 @@ class Courier:
             await until(lambda: node.presence.current, call.deadline - time.time())
         if time.time() > call.deadline or not node.presence.current:
             raise too_late()
+        if node.state.position == position and not self._expires(call):
+            return route  # the verdict depends on nothing else
         return self._route(call, _ask(call))
+
+    def _expires(self, call: Call) -> bool:
+        key = self._node.state.keys.of_principal(call.caller.principal)
+        return key is not None and key.grant.expires_at is not None
 
     def _route(self, call: Call, ask: Ask) -> Route:
         verdict = self._decide(call, ask)
         if isinstance(verdict, Denial):
             raise decisions.refusal_of(verdict)
+        sent_for = (call.client, call.account, call.tool)
         tool = verdict.tool and verdict.tool.name
-        if not isinstance(verdict, Route) or (verdict.client, verdict.account, tool) != (
-            call.client,
-            call.account,
-            call.tool,
-        ):
+        if not isinstance(verdict, Route) or (verdict.client, verdict.account, tool) != sent_for:
             raise Refusal(Code.UNAVAILABLE, "The key or the bundle changed while the call waited. Try again.")
         return verdict
 

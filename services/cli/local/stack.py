@@ -100,7 +100,8 @@ def _nats(program: Path, up: RunningUp, folder: DataFolder) -> Recipe:
         store=json.dumps(str(folder.nats_store), ensure_ascii=False),
     )
     write_private(folder.nats_config, config)
-    return Recipe("NATS server", [program, "--config", folder.nats_config], {}, _WIND_DOWN_SECONDS)
+    # One thread serves two workers with room to spare, and waking more of them costs a fifth of its time.
+    return Recipe("NATS server", [program, "--config", folder.nats_config], {"GOMAXPROCS": "1"}, _WIND_DOWN_SECONDS)
 
 
 def _worker_environment(up: RunningUp, secret_keys: str) -> dict[str, str]:
