@@ -24,8 +24,9 @@ class _Uvicorn(uvicorn.Server):
 
 
 class HttpServer:
-    def __init__(self, host: str, port: int) -> None:
-        self._socket = _listen(host, port)
+    def __init__(self, host: str, port: int, flags: str = "--") -> None:
+        """`flags` is how the flags for this host and port begin."""
+        self._socket = _listen(host, port, flags)
         self._server: _Uvicorn
         self._serving: asyncio.Task[None]
 
@@ -53,7 +54,7 @@ class HttpServer:
         await self._serving
 
 
-def _listen(host: str, port: int) -> socket.socket:
+def _listen(host: str, port: int, flags: str) -> socket.socket:
     try:
         listener = socket.create_server(
             (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET, backlog=BACKLOG
@@ -61,10 +62,10 @@ def _listen(host: str, port: int) -> socket.socket:
     except OSError as error:
         if error.errno == errno.EADDRINUSE:
             raise SettingsError(
-                f"Port {port} is in use on {host}. Stop what uses it, or give another --port."
+                f"Port {port} is in use on {host}. Stop what uses it, or give another {flags}port."
             ) from None
         raise SettingsError(
-            f"Cannot listen on {host} port {port}: {error.strerror}. Check --host and --port."
+            f"Cannot listen on {host} port {port}: {error.strerror}. Check {flags}host and {flags}port."
         ) from None
     if hasattr(socket, "TCP_USER_TIMEOUT"):  # connections inherit it: a reader that stalls or vanishes is dropped
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, DEAD_PEER_SECONDS * 1000)

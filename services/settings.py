@@ -23,6 +23,8 @@ class WorkerSettings:
     nats: NatsSettings
     secret_keys: tuple[str, ...] = field(repr=False)
     grace_seconds: float = 30
+    monitor_host: str = "127.0.0.1"
+    monitor_port: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

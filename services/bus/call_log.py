@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+from collections.abc import Callable
 
 from mcpyard.events.commit import GENESIS, hash_of
 from mcpyard.events.records import AnyRecord, Batch
@@ -21,14 +22,24 @@ LINGER_SECONDS = 0.05  # what no one waits for rides with the next call's record
 
 class CallLog:
     def __init__(self, stream: Stream, writer: str) -> None:
+        self.on_stored: Callable[[list[AnyRecord]], object] | None = None
         self._stream = stream
         self._writer = writer
-        self._number = 0
+        self._number = self._written = 0
         self._head = GENESIS
         self._sequence = 0
         self._queue: list[tuple[AnyRecord, asyncio.Future[None] | None]] = []
         self._due = asyncio.Event()
         self._lingering = False
+
+    @property
+    def waiting(self) -> int:
+        return len(self._queue)
+
+    @property
+    def taken(self) -> int:
+        """How many records it has accepted, stored or not."""
+        return self._written + len(self._queue)
 
     def store(self, record: AnyRecord) -> asyncio.Future[None]:
         """Done when the record is stored. It is stored in the end even if the wait is given up."""
@@ -79,6 +90,9 @@ class CallLog:
         for _, waiting in self._queue[:count]:
             if waiting is not None and not waiting.done():
                 waiting.set_result(None)
+        if self.on_stored is not None:  # after the calls that have just been woken
+            asyncio.get_running_loop().call_soon(self.on_stored, [record for record, _ in self._queue[:count]])
+        self._written += count
         del self._queue[:count]
 
     def _encode(self, count: int) -> bytes:

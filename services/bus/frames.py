@@ -163,6 +163,12 @@ class Weigh(Frame, tag="weigh"):
     """Answered with `Load`."""
 
 
+class Measure(Frame, tag="measure"):
+    """Answered with the worker's metrics."""
+
+    with_principals: bool
+
+
 class Load(Struct):
     sessions: int
     has_room: bool
@@ -216,6 +222,7 @@ AnyFrame = (
     | Response
     | Applied
     | Weigh
+    | Measure
     | Report
     | CloseSessions
     | ResetBreakers

@@ -7,6 +7,19 @@ import typer
 
 Host = Annotated[str, typer.Option(envvar="MCPYARD_HOST", metavar="ADDRESS", help="The address to listen on.")]
 Port = Annotated[int, typer.Option(envvar="MCPYARD_PORT", metavar="N", min=1, max=65535, help="The port to listen on.")]
+MonitorHost = Annotated[
+    str, typer.Option(envvar="MCPYARD_MONITOR_HOST", metavar="ADDRESS", help="The address of the monitoring port.")
+]
+MonitorPort = Annotated[
+    int | None,
+    typer.Option(
+        envvar="MCPYARD_MONITOR_PORT",
+        metavar="N",
+        min=1,
+        max=65535,
+        help="A port for this worker's /livez, /readyz and /metrics, which asks for no key.",
+    ),
+]
 Open = Annotated[
     bool,
     typer.Option(

@@ -15,6 +15,8 @@ def gateway(
     open: options.Open = False,
     allowed_origins: options.AllowedOrigins = "",
     grace_seconds: options.GraceSeconds = GatewaySettings.grace_seconds,
+    monitor_host: options.MonitorHost = GatewaySettings.monitor_host,
+    monitor_port: options.MonitorPort = None,
 ) -> None:
     """Run one gateway worker, which serves callers.
 
@@ -29,6 +31,8 @@ def gateway(
         open=open,
         allowed_origins=environment.origins(allowed_origins),
         grace_seconds=grace_seconds,
+        monitor_host=monitor_host,
+        monitor_port=monitor_port,
     )
     from mcpyard.services.cli.workers import run_gateway
 
@@ -40,6 +44,8 @@ def invoker(
     max_sessions: options.MaxSessions = InvokerSettings.max_sessions,
     secrets_dir: options.SecretsDir = None,
     grace_seconds: options.GraceSeconds = InvokerSettings.grace_seconds,
+    monitor_host: options.MonitorHost = InvokerSettings.monitor_host,
+    monitor_port: options.MonitorPort = None,
 ) -> None:
     """Run one invoker worker, which runs upstream servers.
 
@@ -51,6 +57,8 @@ def invoker(
         max_sessions=max_sessions,
         secrets_dir=secrets_dir,
         grace_seconds=grace_seconds,
+        monitor_host=monitor_host,
+        monitor_port=monitor_port,
     )
     from mcpyard.services.cli.workers import run_invoker
 

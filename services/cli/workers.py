@@ -4,7 +4,7 @@ import asyncio
 import gc
 import logging
 import signal
-from collections.abc import Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from functools import partial
 from typing import Any
 
@@ -15,7 +15,8 @@ from mcpyard.services.bus.node import Node
 from mcpyard.services.bus.presence import GATEWAY, INVOKER
 from mcpyard.services.cli.process import allow_many_files, conceal
 from mcpyard.services.sealing import Vault
-from mcpyard.services.settings import GatewaySettings, InvokerSettings, SettingsError
+from mcpyard.services.settings import GatewaySettings, InvokerSettings, SettingsError, WorkerSettings
+from mcpyard.services.telemetry.meter import Meter
 
 log = logging.getLogger(__name__)
 
@@ -51,24 +52,27 @@ async def _gateway(settings: GatewaySettings) -> None:
     from mcpyard.services.gateway.app import Gateway
     from mcpyard.services.gateway.auth import Authenticator
     from mcpyard.services.gateway.rest import RestApi
+    from mcpyard.services.gateway.scraping import Scraping
     from mcpyard.services.health import Health
 
     node, vault = Node(settings.nats, GATEWAY), Vault(settings.secret_keys)
-    dispatcher, health = Dispatcher(node), Health(node)
+    dispatcher, health = Dispatcher(node), Health(node, stop)
+    meter = Meter(node, lambda: {"in_flight": len(dispatcher.flights)})
     control, auth = Control(dispatcher, vault), Authenticator(node, settings.admin_token, settings.open)
-    routes = [*health.routes, *RestApi(control, auth, node.presence).routes]
+    routes = [*health.routes, *RestApi(control, auth, node.presence).routes, *Scraping(control, auth, node).routes]
     gateway = Gateway(settings, dispatcher, control, auth, routes)
     for part in (dispatcher, auth, gateway.data_plane):
         part.start()
+    close_monitor = _monitor(settings, node, meter, stop)
     server.start(gateway, settings.grace_seconds)
     try:
         await _work(node, vault, stop)
     finally:
-        health.draining = True
         gateway.data_plane.listeners.close()
         await server.drain()
         auth.record_failures()
         await node.leave()
+        await close_monitor()
 
 
 async def _invoker(settings: InvokerSettings) -> None:
@@ -79,11 +83,14 @@ async def _invoker(settings: InvokerSettings) -> None:
     from mcpyard.services.invoker.stdio import Child
     from mcpyard.services.invoker.upstream import Connect
     from mcpyard.services.invoker.worker import Invoker
+    from mcpyard.services.invoker.workload import workload
 
     stop, node, vault, reaper = _stop_signal(), Node(settings.nats, INVOKER), Vault(settings.secret_keys), Reaper()
     pool = LazyPool()
     transports: dict[str, Connect] = {"stdio": partial(Child.start, reaper=reaper), "http": pool.connect}
     invoker = Invoker(Equipment(node, Launcher(vault, settings.secrets_dir), transports), settings.max_sessions)
+    meter = Meter(node, partial(workload, invoker, settings.max_sessions))
+    close_monitor = _monitor(settings, node, meter, stop)
     reaper.start()
     invoker.start()
     try:
@@ -93,6 +100,17 @@ async def _invoker(settings: InvokerSettings) -> None:
         await node.leave()
         await pool.close()
         reaper.close()
+        await close_monitor()
+
+
+def _monitor(settings: WorkerSettings, node: Node, meter: Meter, stop: asyncio.Event) -> Callable[[], Awaitable[None]]:
+    """Opens the monitoring port, if there is to be one, and returns what closes it."""
+    if settings.monitor_port is None:
+        return partial(asyncio.sleep, 0)
+    from mcpyard.services.health import Health
+    from mcpyard.services.telemetry.monitor import Monitor
+
+    return Monitor(settings.monitor_host, settings.monitor_port, Health(node, stop), meter).close
 
 
 def _stop_signal() -> asyncio.Event:

@@ -50,6 +50,10 @@ class Invoker:
         node.replica.watchers += [self.seats.follow_the_log, self._review]
         node.presence.on_lapse = self._on_lapse
 
+    @property
+    def in_flight(self) -> int:
+        return len(self._jobs)
+
     def start(self) -> None:
         self.node.tasks.every(0.5, self._tidy)
 

@@ -1,0 +1,92 @@
+"""Readings in Prometheus's text format. No label ever names a key, an account or a tool."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import accumulate
+from typing import Literal
+
+from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
+from prometheus_client.metrics_core import Metric
+from starlette.responses import Response
+
+from mcpyard.services.telemetry.readings import BOUNDS_MS, Reading, Usage, total
+
+Labels = dict[str, str]
+
+_GAUGES = (
+    ("current", "1 while the worker can prove that it is current, and so serves."),
+    ("position", "The last commit of the event log that the worker has applied."),
+    ("invokers", "The live invokers that the worker sees."),
+    ("in_flight", "Calls and upstream starts in progress."),
+    ("unstored_records", "Records that wait for the call log."),
+    ("uptime_seconds", "The time since the worker's start."),
+    ("memory_bytes", "The worker's resident memory, upstreams aside."),
+    ("sessions", "The invoker's live sessions."),
+    ("max_sessions", "The most sessions that the invoker keeps."),
+    ("upstreams_down", "Accounts at the invoker whose upstream has failed, and has not started since."),
+    ("open_breakers", "Accounts at the invoker whose circuit breaker is open."),
+)
+_EDGES = (*(f"{bound / 1000}" for bound in BOUNDS_MS), "+Inf")
+
+
+class Exposition:
+    """With `named`, each series has its `worker`, and calls have their `client`. Without, nothing has a name."""
+
+    def __init__(self, readings: Sequence[Reading], *, named: bool) -> None:
+        self._named = named
+        self._workers = [
+            ({"kind": reading.vitals.kind} | ({"worker": reading.vitals.id} if named else {}), reading)
+            for reading in readings
+        ]
+
+    def response(self) -> Response:
+        return Response(
+            generate_latest(self), media_type=CONTENT_TYPE_PLAIN_0_0_4, headers={"Cache-Control": "no-store"}
+        )
+
+    def collect(self) -> Iterator[Metric]:
+        workers = self._workers
+        yield _family("calls", "counter", "Calls that have ended or were denied.", self._calls())
+        yield self._durations()
+        refused = ((labels, reading.refused_commands) for labels, reading in workers)
+        yield _family("refused_commands", "counter", "Control-plane requests that were refused.", refused)
+        failed = ((labels, reading.failed_sign_ins) for labels, reading in workers)
+        yield _family("failed_sign_ins", "counter", "Requests with no valid key.", failed)
+        cpu = ((labels, reading.vitals.cpu_seconds) for labels, reading in workers)
+        yield _family("cpu_seconds", "counter", "The worker's processor time, upstreams aside.", cpu)
+        versions = ((labels | {"version": reading.vitals.version}, 1) for labels, reading in workers)
+        yield _family("build_info", "gauge", "1, with the worker's version as a label.", versions)
+        for name, meaning in _GAUGES:
+            values = ((labels, getattr(reading.vitals, name)) for labels, reading in workers)
+            yield _family(name, "gauge", meaning, values)
+
+    def _usages(self) -> Iterator[tuple[Labels, Usage]]:
+        for labels, reading in self._workers:
+            if self._named:
+                yield from ((labels | {"client": client}, usage) for client, usage in reading.clients.items())
+            else:
+                yield labels, total(reading.clients.values())
+
+    def _calls(self) -> Iterator[tuple[Labels, int]]:
+        for labels, usage in self._usages():
+            for (outcome, code), count in ({("ok", ""): 0} | usage.calls).items():
+                yield labels | {"outcome": outcome, "code": code}, count
+
+    def _durations(self) -> Metric:
+        name = "mcpyard_call_duration_seconds"
+        family = Metric(name, "From a call's arrival at the invoker to its outcome.", "histogram")
+        for labels, usage in self._usages():
+            for edge, count in zip(_EDGES, accumulate(usage.buckets), strict=True):
+                family.add_sample(f"{name}_bucket", labels | {"le": edge}, count)
+            family.add_sample(f"{name}_count", labels, sum(usage.buckets))
+            family.add_sample(f"{name}_sum", labels, usage.total_ms / 1000)
+        return family
+
+
+def _family(
+    name: str, kind: Literal["counter", "gauge"], meaning: str, samples: Iterable[tuple[Labels, float | None]]
+) -> Metric:
+    family = Metric(f"mcpyard_{name}", meaning, kind)
+    for labels, value in samples:
+        if value is not None:
+            family.add_sample(family.name + ("_total" if kind == "counter" else ""), labels, value)
+    return family
