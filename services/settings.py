@@ -16,6 +16,7 @@ class NatsSettings:
     ca: Path | None = None
     cert: Path | None = None
     key: Path | None = None
+    retention_days: float | None = None  # of the call log; None leaves it as it is
 
 
 @dataclass(frozen=True, kw_only=True)
