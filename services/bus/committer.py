@@ -8,7 +8,7 @@ from collections.abc import Callable
 from mcpyard.events.commit import Commit
 from mcpyard.events.refusal import Code, Refusal
 from mcpyard.projections.draft import Draft
-from mcpyard.services.bus.connection import BusError
+from mcpyard.services.bus.connection import BusError, Unsent
 from mcpyard.services.bus.frames import Applied
 from mcpyard.services.bus.link import Link
 from mcpyard.services.bus.presence import PROOF_SECONDS, Presence
@@ -45,22 +45,32 @@ class Committer:
     async def append(self, actor: str, command: str, decide: Decide) -> int:
         """`commit`, without the wait for the other workers."""
         end = clock() + PATIENCE_SECONDS
-        async with self._turn:
-            id, start, in_doubt = new_id(), self._replica.state.position, False
-            while True:
-                commit = self._draft(id, actor, command, decide)
-                if commit is None:
-                    return self._replica.state.position
-                try:
-                    return await self._append(commit)
-                except BusError as error:
-                    # An append that timed out may still land, but only at the position that it was made for.
-                    in_doubt |= not isinstance(error, Conflict)
-                    cause = str(error)
-                if position := await self._landed(id, start):
-                    return position
-                if clock() > end:
-                    raise _gave_up(in_doubt, cause)
+        try:
+            async with asyncio.timeout(PATIENCE_SECONDS):
+                await self._turn.acquire()
+        except TimeoutError:
+            raise _gave_up(Conflict()) from None
+        try:
+            return await self._persist(new_id(), actor, command, decide, end)
+        finally:
+            self._turn.release()
+
+    async def _persist(self, id: str, actor: str, command: str, decide: Decide, end: float) -> int:
+        state = self._replica.state
+        start = doubted = state.position
+        while commit := self._draft(id, actor, command, decide):
+            try:
+                return await self._append(commit)
+            except (Conflict, Unsent) as error:
+                cause: BusError = error
+            except BusError as error:
+                # An append that timed out may still land, but only at the position that it was made for.
+                cause, doubted = error, commit.position
+            if position := await self._landed(id, start):
+                return position
+            if clock() > end:
+                raise _gave_up(cause, in_doubt=state.position < doubted)
+        return state.position
 
     def _draft(self, id: str, actor: str, command: str, decide: Decide) -> Commit | None:
         draft = Draft(self._replica.ledger, self._replica.state, now())
@@ -72,7 +82,11 @@ class Committer:
         if len(stored) > MAX_STORED:
             raise Refusal(Code.INVALID_ARGUMENTS, "The change is larger than the 1 MiB of one commit. Split it.")
         self._replica.ledger.chain.check(stored)  # what cannot be read back would stop every worker
-        if outdated := await self._presence.unable_to_read({entry.topic for entry in commit.events}):
+        try:
+            outdated = await self._presence.unable_to_read({entry.topic for entry in commit.events})
+        except BusError as error:
+            raise Unsent(str(error)) from error
+        if outdated:
             message = f"This change needs a newer mcpyard than {outdated[0]} runs. Finish the upgrade first."
             raise Refusal(Code.UNAVAILABLE, message)
         if self._replica.state.position >= commit.position:
@@ -92,17 +106,16 @@ class Committer:
 
     async def _spread(self, position: int) -> None:
         """Returns when every worker with a lease has applied `position`, or has outlived any proof made before."""
-        end = clock() + PROOF_SECONDS
-        try:
-            behind = await self._presence.call_roll() - {self._link.address}
-        except BusError:
-            await asyncio.sleep(end - clock())
-            return
-        while behind and clock() < end:
-            answers = await self._queries.ask(behind, Applied("", position), bool, min(1, end - clock()))
-            behind -= {address for address, applied in answers.items() if applied}
-            if not all(answers.values()):
-                await asyncio.sleep(0.1)
+        end, reached = clock() + PROOF_SECONDS, {self._link.address}
+        while clock() < end:
+            with contextlib.suppress(BusError):
+                current = self._presence.current
+                behind = await self._presence.call_roll() - reached
+                answers = await self._queries.ask(behind, Applied("", position), bool, min(1, end - clock()))
+                reached |= {address for address, applied in answers.items() if applied}
+                if current and behind <= reached:
+                    return
+            await asyncio.sleep(0.05)
 
     async def _on_applied(self, query: Applied) -> bool:
         with contextlib.suppress(BusError):
@@ -110,9 +123,11 @@ class Committer:
         return self._replica.state.position >= query.position
 
 
-def _gave_up(in_doubt: bool, cause: str) -> Refusal:
+def _gave_up(cause: BusError, *, in_doubt: bool = False) -> Refusal:
     if in_doubt:
         return Refusal(
             Code.OUTCOME_UNKNOWN, f"The change may or may not be stored: {cause}. Look before you repeat it."
         )
-    return Refusal(Code.OVERLOADED, "Other changes kept coming first, and nothing was stored. Try again.")
+    if isinstance(cause, Conflict):
+        return Refusal(Code.OVERLOADED, "Other changes kept coming first, and nothing was stored. Try again.")
+    return Refusal(Code.UNAVAILABLE, f"Nothing was stored: {cause}. Try again when NATS is back.")

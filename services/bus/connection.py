@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 from nats.aio.client import Client
 from nats.errors import Error as NatsError
+from nats.errors import SecureConnWantedError
 
 from mcpyard.services.settings import NatsSettings, SettingsError
 from mcpyard.services.tasks import clock
@@ -15,6 +16,7 @@ from mcpyard.services.tasks import clock
 log = logging.getLogger(__name__)
 
 OLDEST_SERVER = (2, 10)  # before it, racing compare-and-set updates on a cluster have no single winner
+MAX_PAYLOAD = 1 << 20  # NATS's default limit on a message; going over a limit ends the connection
 FAILURES = (NatsError, TimeoutError, OSError)
 
 
@@ -22,14 +24,28 @@ class BusError(Exception):
     """NATS did not answer, or refused. A write may have happened all the same."""
 
 
+class Unsent(BusError):
+    """The request surely did not reach JetStream."""
+
+
+class _Client(Client):
+    async def _attempt_reconnect(self) -> None:
+        """Drops what was meant for the old server. nats-py would wait until a frozen one had taken it all."""
+        if writer := getattr(self._transport, "_io_writer", None):
+            writer.transport.abort()
+        self._pending, self._pending_data_size = [], 0
+        await super()._attempt_reconnect()
+
+
 class Connection:
     def __init__(self, settings: NatsSettings, role: str) -> None:
-        self.client = Client()
+        self.client: Client = _Client()
         self.on_closed: Callable[[], object] = lambda: None
         self._settings = settings
         self._role = role
         self._opened = False
         self._last_error: Exception | None = None
+        self._denial: str | None = None
         self._logged_at = -60.0
 
     @property
@@ -48,6 +64,13 @@ class Connection:
             raise SettingsError(f"MCPYARD_NATS_URL cannot be used ({error}). Give nats://host:port.") from None
         self._opened = True
         self._check_server()
+
+    def check_permissions(self) -> None:
+        """NATS leaves a forbidden request unanswered, so waiting for it would never end."""
+        if self._denial is not None:
+            raise SettingsError(
+                f"NATS does not let this user act as the {self._role} ({self._denial}). Check MCPYARD_NATS_USER."
+            )
 
     async def close(self) -> None:
         self.on_closed = lambda: None
@@ -83,14 +106,14 @@ class Connection:
             raise SettingsError(f"The NATS server is version {version}, and mcpyard needs 2.10 or newer. Upgrade it.")
         if not info.get("jetstream"):
             raise SettingsError("The NATS server runs without JetStream. Start it with -js.")
+        if self.client.max_payload < MAX_PAYLOAD:
+            raise SettingsError("The NATS server's max_payload is under 1 MiB, which mcpyard needs. Raise it.")
 
     async def _on_error(self, error: Exception) -> None:
-        if not self._opened and "authorization" in str(error).lower():
-            raise SettingsError("NATS refused the credentials. Check MCPYARD_NATS_USER and MCPYARD_NATS_PASSWORD.")
-        if not self._opened and isinstance(error, ssl.SSLCertVerificationError):
-            raise SettingsError(
-                f"The certificate of NATS is not trusted ({error.verify_message}). Check MCPYARD_NATS_CA."
-            )
+        if not self._opened and (problem := _lasting_problem(error)):
+            raise SettingsError(problem)
+        if "permissions violation" in str(error):
+            self._denial = self._denial or str(error).removeprefix("nats: ")
         self._last_error = error
         if clock() - self._logged_at > 5:
             self._logged_at = clock()
@@ -98,6 +121,19 @@ class Connection:
 
     async def _on_closed(self) -> None:
         self.on_closed()
+
+
+def _lasting_problem(error: Exception) -> str | None:
+    """What is wrong with the settings, if waiting will not mend it."""
+    if "authorization" in str(error).lower():
+        return "NATS refused the credentials. Check MCPYARD_NATS_USER and MCPYARD_NATS_PASSWORD."
+    if isinstance(error, ssl.SSLCertVerificationError):
+        return f"The certificate of NATS is not trusted ({error.verify_message}). Check MCPYARD_NATS_CA."
+    if isinstance(error, ssl.SSLError) and re.search("ALERT_.*(CERTIFICATE|UNKNOWN_CA)", str(error)):
+        return "NATS wants a client certificate that it trusts. Check MCPYARD_NATS_CERT and MCPYARD_NATS_KEY."
+    if isinstance(error, SecureConnWantedError):
+        return "NATS offers no TLS. Turn it on there, or use nats:// with no MCPYARD_NATS_CA or _CERT."
+    return None
 
 
 def _tls(settings: NatsSettings) -> ssl.SSLContext | None:

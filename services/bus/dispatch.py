@@ -12,7 +12,7 @@ from typing import get_args
 
 from mcpyard.events.refusal import Code, Refusal
 from mcpyard.services.bus.connection import BusError
-from mcpyard.services.bus.frames import Asked, Cancel, Failed, Frame, Moved, Note, Outcome, Probe, Wake, Work
+from mcpyard.services.bus.frames import Asked, Call, Cancel, Failed, Frame, Moved, Note, Outcome, Probe, Wake, Work
 from mcpyard.services.bus.node import Node
 from mcpyard.services.bus.placement import Placement
 from mcpyard.services.tasks import clock, new_id
@@ -20,10 +20,14 @@ from mcpyard.services.tasks import clock, new_id
 INVOKER_SECONDS = 15
 START_SECONDS = 120
 PROBE_SECONDS = 2
+HELD_SECONDS = 5  # work that an invoker hands back after this long was waiting for its upstream
 MAX_FLIGHTS = 10_000
+MAX_UNPLACED_BYTES = 256 << 20  # of calls that wait for an invoker; the invoker bounds those that it has
 MAX_UNREAD_BYTES = 1 << 20  # of progress and log lines, for one slow reader
 
 _NO_INVOKER = f"No invoker took the call within {INVOKER_SECONDS} s. Nothing was sent; check that one is running."
+_TOO_MANY = "This gateway has too many calls in flight. Try again shortly."
+_CUT_OFF = "The gateway lost NATS during the call, which may have run. Check its effect before you repeat it."
 _OWNER_GONE = "The invoker was lost while it had the call, which may have run. Check its effect before you repeat it."
 
 
@@ -40,7 +44,7 @@ class Flight:
         self.end = end
         self.invoker = invoker
         self.receipt = 0
-        self.heard_at = self.began_at = clock()
+        self.sought_at = self.sent_at = self.probed_at = clock()
         self.settled = False  # the invoker needs no cancellation
         self._dispatcher = dispatcher
         self._inbox: deque[Outcome | Moved] = deque()
@@ -72,6 +76,7 @@ class Flight:
                 frame = self._inbox.popleft()
                 if not isinstance(frame, Moved):
                     return self._read(frame)
+                self._inbox.clear()  # a probe that crossed it was answered with "not here", which is no news
                 await self._dispatcher.unsend(self)
             elif self.invoker is None:
                 await self._dispatcher.place(self)
@@ -92,6 +97,8 @@ class Dispatcher:
         self.node = node
         self.flights: dict[str, Flight] = {}
         self._placement = Placement(node)
+        self._unplaced = 0
+        self._cut_off_at: float | None = None
         for kind in get_args(Outcome | Moved):
             node.link.handle(kind, self._on_frame)
         node.link.on_undelivered = self._on_undelivered
@@ -105,7 +112,7 @@ class Dispatcher:
         if invoker is None and isinstance(work, Work):
             invoker = self._placement.known.get((work.client, work.account))
         if len(self.flights) > MAX_FLIGHTS or self.node.link.congested:
-            self._give_up(flight, Code.OVERLOADED, "This gateway has too many calls in flight. Try again shortly.")
+            self._give_up(flight, Code.OVERLOADED, _TOO_MANY)
         elif invoker is not None:
             self._send(flight, invoker)
         return flight
@@ -119,27 +126,27 @@ class Dispatcher:
             raise Refusal(Code.UNAVAILABLE if outcome.code == Code.OUTCOME_UNKNOWN else outcome.code, outcome.message)
 
     async def place(self, flight: Flight) -> None:
-        work, invoker = flight.work, None
-        if not isinstance(work, Work) or clock() > flight.began_at + INVOKER_SECONDS:
-            self._give_up(flight, Code.UNAVAILABLE, _NO_INVOKER)
-            return
+        size = len(flight.work.params) if isinstance(flight.work, Call) else 0
+        self._unplaced += size
         try:
-            with contextlib.suppress(BusError, TimeoutError):
-                async with asyncio.timeout(flight.began_at + INVOKER_SECONDS - clock()):
-                    invoker = await self._placement.find(work.client, work.account)
+            if self._unplaced > MAX_UNPLACED_BYTES:
+                raise Refusal(Code.OVERLOADED, _TOO_MANY)
+            invoker = await self._seek(flight)
+            if flight.settled:
+                raise Refusal(Code.CANCELLED, "The call was cancelled.")
+            self._send(flight, invoker)
         except Refusal as refusal:
             self._give_up(flight, refusal.code, refusal.message)
-            return
-        if invoker is None:
-            await asyncio.sleep(0.1)
-        elif not flight.settled:
-            self._send(flight, invoker)
+        finally:
+            self._unplaced -= size
 
     async def unsend(self, flight: Flight) -> None:
         if flight.invoker is not None and isinstance(flight.work, Work):
             self._placement.forget(flight.invoker, flight.work.client, flight.work.account)
         flight.invoker, flight.receipt = None, 0
-        await asyncio.sleep(min(0.2, (clock() - flight.began_at) / 2))
+        if clock() > flight.sent_at + HELD_SECONDS:
+            flight.sought_at = clock()
+        await asyncio.sleep(min(0.2, (clock() - flight.sought_at) / 2))
 
     def recall(self, flight: Flight) -> None:
         if not flight.settled:
@@ -150,8 +157,18 @@ class Dispatcher:
         self.recall(flight)
         del self.flights[flight.work.id]
 
+    async def _seek(self, flight: Flight) -> str:
+        work, end = flight.work, flight.sought_at + INVOKER_SECONDS
+        while isinstance(work, Work) and clock() < end:
+            with contextlib.suppress(BusError, TimeoutError):
+                async with asyncio.timeout(end - clock()):
+                    if invoker := await self._placement.find(work.client, work.account):
+                        return invoker
+            await asyncio.sleep(0.1)
+        raise Refusal(Code.UNAVAILABLE, _NO_INVOKER)
+
     def _send(self, flight: Flight, invoker: str) -> None:
-        flight.invoker, flight.heard_at = invoker, clock()
+        flight.invoker, flight.sent_at = invoker, clock()
         flight.receipt = self.node.link.send(invoker, flight.work)
 
     def _give_up(self, flight: Flight, code: str, message: str) -> None:
@@ -168,15 +185,17 @@ class Dispatcher:
                 flight.put(Moved(flight.work.id))
 
     def _sweep(self) -> None:
-        presence, old = self.node.presence, clock() - PROBE_SECONDS
+        presence, now = self.node.presence, clock()
+        self._cut_off_at = None if presence.current else self._cut_off_at or now
+        cut_off = self._cut_off_at is not None and now > self._cut_off_at + INVOKER_SECONDS
         self._placement.forget_the_dead()
         for flight in self.flights.values():
             if flight.invoker is None or flight.settled:
                 continue
-            gone = flight.invoker not in presence.roster and presence.roster_at > flight.heard_at
-            if gone or time.time() > flight.end + PROBE_SECONDS:
+            gone = flight.invoker not in presence.roster and presence.roster_at > flight.sent_at
+            if gone or cut_off or time.time() > flight.end + PROBE_SECONDS:
                 self.recall(flight)
-                self._give_up(flight, Code.OUTCOME_UNKNOWN, _OWNER_GONE)
-            elif flight.heard_at < old:
-                flight.heard_at = clock() - PROBE_SECONDS / 2
+                self._give_up(flight, Code.OUTCOME_UNKNOWN, _CUT_OFF if cut_off else _OWNER_GONE)
+            elif now > max(flight.sent_at + PROBE_SECONDS, flight.probed_at + PROBE_SECONDS / 2):
+                flight.probed_at = now
                 flight.send(Probe(flight.work.id))

@@ -159,6 +159,12 @@ class Applied(Frame, tag="applied"):
     position: int
 
 
+class Leaving(Frame, tag="leaving"):
+    """Answered once the gateway sends this invoker no new work. All that it sent arrives before the answer."""
+
+    invoker: str
+
+
 class Weigh(Frame, tag="weigh"):
     """Answered with `Load`."""
 
@@ -221,6 +227,7 @@ AnyFrame = (
     | Superseded
     | Response
     | Applied
+    | Leaving
     | Weigh
     | Measure
     | Report

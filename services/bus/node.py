@@ -6,9 +6,10 @@ from mcpyard.projections.state import State
 from mcpyard.services.bus.call_log import CallLog
 from mcpyard.services.bus.committer import Committer
 from mcpyard.services.bus.connection import Connection
+from mcpyard.services.bus.frames import Leaving
 from mcpyard.services.bus.link import Link
 from mcpyard.services.bus.owners import Owners
-from mcpyard.services.bus.presence import Presence, new_address
+from mcpyard.services.bus.presence import GATEWAY, INVOKER, Presence, new_address
 from mcpyard.services.bus.queries import Queries
 from mcpyard.services.bus.replica import Replica
 from mcpyard.services.bus.store import Store
@@ -27,7 +28,7 @@ class Node:
         self.presence = Presence(self.store.leases, self.replica, self.link)
         self.committer = Committer(self.store, self.replica, self.presence, self.link, self.queries)
         self.call_log = CallLog(self.store.calls, self.link.address)
-        self.owners = Owners(self.store)
+        self.owners = Owners(self.store, self.presence)
         self.state: State = self.replica.state
         self._joined = False
 
@@ -44,8 +45,15 @@ class Node:
 
     async def leave(self) -> None:
         if self._joined:
+            await self._take_leave_of_gateways()
             await asyncio.gather(self.call_log.flush(5), self.link.flush(5))
         await self.tasks.close()
         if self._joined:
             await self.presence.leave()
         await self.connection.close()
+
+    async def _take_leave_of_gateways(self) -> None:
+        """Work that reached an invoker as it hung up would get no answer, and so an unknown outcome."""
+        if self.link.address.startswith(INVOKER) and self.presence.held:
+            gateways = [address for address in self.presence.roster if address.startswith(GATEWAY)]
+            await self.queries.ask(gateways, Leaving("", self.link.address), bool, 1)

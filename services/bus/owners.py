@@ -1,16 +1,18 @@
 """Which invoker owns each (client, account). A claim names an invoker, and counts while that one has its lease."""
 
-import contextlib
+import asyncio
 
 from mcpyard.services.bus.connection import BusError
-from mcpyard.services.bus.store import Store
+from mcpyard.services.bus.presence import Presence
+from mcpyard.services.bus.store import LEASE_SECONDS, Store
 from mcpyard.services.bus.streams import Conflict
+from mcpyard.services.tasks import clock
 
 
 class Owners:
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, presence: Presence) -> None:
         self._claims = store.owners
-        self._leases = store.leases
+        self._presence = presence
 
     async def owner(self, client: str, account: str) -> str | None:
         return (await self._look(client, account))[0]
@@ -28,13 +30,21 @@ class Owners:
 
     async def release(self, client: str, account: str, revision: int) -> None:
         """If this fails, the claim stands until the invoker's lease ends or it is asked to serve again."""
-        with contextlib.suppress(BusError):
-            await self._claims.replace(f"{client}.{account}", b"", revision)
+        end = clock() + LEASE_SECONDS
+        while clock() < end:
+            try:
+                await self._claims.replace(f"{client}.{account}", b"", revision)
+            except Conflict:
+                return
+            except BusError:
+                await asyncio.sleep(0.2)
+            else:
+                return
 
     async def _look(self, client: str, account: str) -> tuple[str | None, int]:
         claim = await self._claims.get(f"{client}.{account}")
         if claim is None:
             return None, 0
         claimant = claim.data.decode()
-        alive = claimant and await self._leases.get(claimant)
+        alive = claimant and not await self._presence.is_gone(claimant)
         return (claimant if alive else None), claim.seq

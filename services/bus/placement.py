@@ -4,7 +4,7 @@ import asyncio
 import random
 
 from mcpyard.events.refusal import Code, Refusal
-from mcpyard.services.bus.frames import Load, Weigh
+from mcpyard.services.bus.frames import Leaving, Load, Weigh
 from mcpyard.services.bus.node import Node
 from mcpyard.services.tasks import clock
 
@@ -18,6 +18,8 @@ class Placement:
         self._node = node
         self._finding = asyncio.Lock()  # one at a time, so that each choice sees the load of those before
         self._silent_until: dict[str, float] = {}
+        self._leaving: set[str] = set()
+        node.queries.serve(Leaving, self._on_leaving)
 
     async def find(self, client: str, account: str) -> str | None:
         """An invoker to try, or None if there is none just now."""
@@ -27,8 +29,9 @@ class Placement:
                 or await self._node.owners.owner(client, account)
                 or await self._least_loaded()
             )
-            if found:
-                self.known[client, account] = found
+            if found is None or found in self._leaving:
+                return None
+            self.known[client, account] = found
             return found
 
     def forget(self, invoker: str, client: str, account: str) -> None:
@@ -36,13 +39,19 @@ class Placement:
             del self.known[client, account]
 
     def forget_the_dead(self) -> None:
-        roster = self._node.presence.roster
+        self._leaving &= self._node.presence.roster
+        roster = self._node.presence.roster - self._leaving
         self.known = {seat: invoker for seat, invoker in self.known.items() if invoker in roster}
+
+    async def _on_leaving(self, query: Leaving) -> bool:
+        self._leaving.add(query.invoker)
+        self.forget_the_dead()
+        return True
 
     async def _least_loaded(self) -> str | None:
         await self._node.presence.call_roll()
         self._silent_until = {invoker: end for invoker, end in self._silent_until.items() if end > clock()}
-        asked = set(self._node.presence.invokers()) - self._silent_until.keys()
+        asked = set(self._node.presence.invokers()) - self._silent_until.keys() - self._leaving
         loads = await self._node.queries.ask(asked, Weigh(""), Load, WEIGH_SECONDS)
         self._silent_until |= dict.fromkeys(asked - loads.keys(), clock() + SHUN_SECONDS)
         serving = {invoker: load for invoker, load in loads.items() if not load.draining}

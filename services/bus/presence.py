@@ -45,6 +45,7 @@ class Presence:
         self._link = link
         self._proven_at = -math.inf
         self._held_until: float | None = None
+        self._revision = 0  # of its last lease
         self._subscribed_as = link.address
         self._trouble: str | None = "it has not reached NATS yet"
         self._announcements: dict[str, Announcement] = {}
@@ -78,6 +79,9 @@ class Presence:
                     log.warning("cannot prove that this worker is current", extra={"cause": str(error)})
                 self._trouble = str(error)
                 await asyncio.sleep(0.1)
+            except Exception:  # a worker that stopped trying would look alive, and never serve again
+                log.exception("the proof failed")
+                await asyncio.sleep(1)
             else:
                 self._trouble = None
                 await asyncio.sleep(began + 1 - clock())
@@ -88,11 +92,17 @@ class Presence:
             await self._leases.remove(self._link.address)
 
     async def call_roll(self) -> frozenset[str]:
+        """Who has a lease. Only a worker that is current can rely on it that the others have none."""
         asked_at = clock()
-        roster = await self._leases.keys()
+        roster = await self._leases.keys(self._revision)
         if asked_at > self.roster_at:
             self.roster, self.roster_at = roster, asked_at
         return roster
+
+    async def is_gone(self, address: str) -> bool:
+        """Whether the lease of a worker that once had one has surely ended."""
+        current = self.current
+        return address not in await self.call_roll() and current
 
     async def unable_to_read(self, topics: set[str]) -> list[str]:
         """The live workers that one of these events would stop."""
@@ -120,7 +130,7 @@ class Presence:
         if address != self._subscribed_as:
             await self._link.subscribe()
             self._subscribed_as = address
-        await self._leases.put(address, json.encode(Announcement(frozenset(TOPICS))))
+        self._revision = await self._leases.put(address, json.encode(Announcement(frozenset(TOPICS))))
         self.check_lapse()
         if address == self._link.address:
             self._held_until = began + HOLD_SECONDS

@@ -28,6 +28,7 @@ class Replica:
         self.watchers: list[Callable[[], object]] = []  # told after each change
         self._stream = stream
         self._created: str | None = None
+        self._heard_of = 0  # the newest position that is known to exist
         self._reading = asyncio.Lock()
 
     async def catch_up(self) -> None:
@@ -39,9 +40,10 @@ class Replica:
             self._created = info.created
         if info.state.last_seq < known:
             raise BusError(f"the event log ends at {info.state.last_seq}, before this worker's position {known}")
-        await self.reach(info.state.last_seq)
+        await self.reach(max(info.state.last_seq, self._heard_of))  # a former leader may have answered
 
     async def reach(self, position: int) -> None:
+        self._heard_of = max(self._heard_of, position)
         async with self._reading:
             if self.broken:
                 raise BusError(self.broken)

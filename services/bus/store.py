@@ -3,14 +3,14 @@
 import asyncio
 import logging
 
-from mcpyard.services.bus.connection import BusError, Connection
+from mcpyard.services.bus.connection import MAX_PAYLOAD, BusError, Connection
 from mcpyard.services.bus.streams import Stored, Stream
 
 log = logging.getLogger(__name__)
 
 EVENTS_SUBJECT = "mcpyard.events"
 CALLS_SUBJECT = "mcpyard.calls"  # then the writer
-MAX_STORED = (1 << 20) - 1024  # NATS's default limit on a message, less room for headers
+MAX_STORED = MAX_PAYLOAD - 1024  # less room for headers
 
 LEASE_SECONDS = 10  # longer than a NATS election, which would otherwise cost every child
 CALLER_SECONDS = 7 * 86_400
@@ -48,8 +48,11 @@ class Bucket:
     async def remove(self, key: str) -> None:
         await self.stream.purge(self._prefix + key)
 
-    async def keys(self) -> frozenset[str]:
+    async def keys(self, revision: int) -> frozenset[str]:
+        """The keys, from a leader that has seen `revision`. One that was deposed in its sleep answers too."""
         info = await self.stream.info(self._prefix + ">")
+        if info.state.last_seq < revision:
+            raise BusError(f"a former leader of {self.stream.name} answered")
         return frozenset(subject.removeprefix(self._prefix) for subject in info.state.subjects)
 
 
@@ -80,6 +83,7 @@ class Store:
                     await stream.ensure(replicas)
                     break
                 except BusError as error:
+                    self._connection.check_permissions()
                     log.info("waiting for JetStream", extra={"stream": stream.name, "cause": str(error)})
                     await asyncio.sleep(0.5)
 

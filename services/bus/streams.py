@@ -9,12 +9,14 @@ from msgspec import Struct, json
 from nats.aio.client import Client
 from nats.aio.msg import Msg
 from nats.aio.subscription import Subscription
+from nats.errors import NoRespondersError
 
-from mcpyard.services.bus.connection import FAILURES, BusError
+from mcpyard.services.bus.connection import FAILURES, BusError, Unsent
 from mcpyard.services.tasks import new_id
 
 TIMEOUT = 1.0
 PAGE_MESSAGES, PAGE_BYTES = 1000, 4 << 20
+PAGE_SECONDS = 3  # a worker that waits for a page is not renewing its lease
 FEW = 8  # up to here, asking for each message is cheaper than a consumer
 
 
@@ -103,11 +105,12 @@ class Stream:
     async def read(self, first: int, last: int) -> AsyncGenerator[Stored]:
         """The messages that the stream still has from `first` to `last`, in order and in bounded memory."""
         if last - first >= FEW:
-            async with contextlib.aclosing(self._consume(first, last)) as messages:
-                async for stored in messages:
-                    first = stored.seq + 1
-                    yield stored
-        for seq in range(first, last + 1):  # a consumer may sit on a replica that lags
+            with contextlib.suppress(BusError):
+                async with contextlib.aclosing(self._consume(first, last)) as messages:
+                    async for stored in messages:
+                        first = stored.seq + 1
+                        yield stored
+        for seq in range(first, last + 1):  # a consumer may sit on a replica that lags, or on one that is down
             if found := await self.get(seq):
                 yield found
 
@@ -139,7 +142,7 @@ class Stream:
         ask = json.encode({"batch": wanted, "max_bytes": PAGE_BYTES, "no_wait": True})
         await self._client.publish(f"$JS.API.CONSUMER.MSG.NEXT.{self.name}.{consumer}", ask, subscription.subject)
         page: list[Msg] = []
-        async with asyncio.timeout(10):
+        async with asyncio.timeout(PAGE_SECONDS):
             async for message in subscription.messages:
                 if message.reply:
                     page.append(message)
@@ -161,10 +164,21 @@ class Stream:
         return json.decode(answer, type=kind)
 
     async def _request(self, subject: str, data: bytes, timeout: float, headers: dict[str, str] | None = None) -> bytes:
+        if not self._client.is_connected:  # nats-py would refuse too, but keep the request's future for ever
+            raise Unsent("there is no connection to NATS")
+        task = asyncio.current_task()
+        assert task is not None
+        cancellations = task.cancelling()
         try:
-            return (await self._client.request(subject, data, timeout, headers=headers)).data
+            answer = await self._client.request(subject, data, timeout, headers=headers)
+        except NoRespondersError as error:
+            raise Unsent(f"the stream {self.name} has no leader") from error
         except FAILURES as error:
-            raise BusError(f"the stream {self.name} did not answer ({error or 'timeout'})") from error
+            raise BusError(f"the stream {self.name} did not answer ({error})") from error
+        finally:
+            if task.cancelling() > cancellations:  # Python 3.11's wait_for drops one that comes with the answer
+                raise asyncio.CancelledError
+        return answer.data
 
 
 def _checked(data: bytes) -> _Answer:

@@ -153,6 +153,9 @@ class Seat:
             # An upstream may hold a lock or a port, so one that is on its way out goes first.
             await until(lambda: all(old.channel.in_flight for old in self._retired), CLOSING_SECONDS)
             await session.start()
+            if self._starting is not asyncio.current_task():  # it was retired, and a library dropped the cancellation
+                await session.close(at_once=True)
+                raise asyncio.CancelledError
         except StartFailed as failure:
             self._fail(str(failure))
             self.breaker.failed(failure, clock())
