@@ -9,6 +9,7 @@ from pathlib import Path
 from tests.support.caller import Caller, error_code
 from tests.support.nats import Nats, nats_program, variables_of
 from tests.support.processes import Process, free_port
+from tests.support.relay import Relay
 from tests.support.waiting import PATIENCE, unique, until
 from tests.support.web import fetch
 
@@ -58,6 +59,12 @@ class Deployment:
         cluster.start()
         self.env["MCPYARD_NATS_URL"] = ",".join(cluster.urls)
         return cluster
+
+    def relay(self, port):
+        """A link to the NATS node at `port`, with its own `url`, that the test can `cut` and `mend`."""
+        relay = Relay(port)
+        self._cleanup.callback(relay.close)
+        return relay
 
     def gateway(self, *flags, port=None, wait=True, **variables):
         """A gateway worker, with its `url` and `port`."""
