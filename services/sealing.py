@@ -26,12 +26,12 @@ class Sealer:
 
     def __init__(self, secret_keys: Sequence[str], purpose: str) -> None:
         self._ciphers = {key_id(secret): AESGCM(_derive(secret, purpose)) for secret in secret_keys}
-        self._sealing_id = key_id(secret_keys[0])
+        self.sealing_id = key_id(secret_keys[0])
 
     def seal(self, plain: bytes, context: str) -> str:
         nonce = os.urandom(NONCE_BYTES)
-        sealed = nonce + self._ciphers[self._sealing_id].encrypt(nonce, plain, context.encode())
-        return f"{VERSION}.{self._sealing_id}.{_encode(sealed)}"
+        sealed = nonce + self._ciphers[self.sealing_id].encrypt(nonce, plain, context.encode())
+        return f"{VERSION}.{self.sealing_id}.{_encode(sealed)}"
 
     def open(self, sealed: str, context: str) -> bytes:
         try:
@@ -47,7 +47,7 @@ class Sealer:
         return sealed.split(".")[1] in self._ciphers
 
     def is_current(self, sealed: str) -> bool:
-        return sealed.split(".")[1] == self._sealing_id
+        return sealed.split(".")[1] == self.sealing_id
 
 
 class Vault(Sealer):

@@ -17,6 +17,7 @@ from mcpyard.services.cli.process import allow_many_files, conceal
 from mcpyard.services.sealing import Vault
 from mcpyard.services.settings import GatewaySettings, InvokerSettings, SettingsError, WorkerSettings
 from mcpyard.services.telemetry.meter import Meter
+from mcpyard.services.telemetry.tracing import spans_if_wanted
 
 log = logging.getLogger(__name__)
 
@@ -57,10 +58,14 @@ async def _gateway(settings: GatewaySettings) -> None:
 
     node, vault = Node(settings.nats, GATEWAY), Vault(settings.secret_keys)
     dispatcher, health = Dispatcher(node), Health(node, stop)
-    meter = Meter(node, lambda: {"in_flight": len(dispatcher.flights)})
+    meter = Meter(node, settings.secret_keys, lambda: {"in_flight": len(dispatcher.flights)})
     control, auth = Control(dispatcher, vault), Authenticator(node, settings.admin_token, settings.open)
     routes = [*health.routes, *RestApi(control, auth, node.presence).routes, *Scraping(control, auth, node).routes]
     gateway = Gateway(settings, dispatcher, control, auth, routes)
+    if spans := spans_if_wanted(node.link.address):
+        from mcpyard.services.gateway.traced import traced
+
+        gateway.data_plane.wrap_handlers(partial(traced, spans))
     for part in (dispatcher, auth, gateway.data_plane):
         part.start()
     close_monitor = _monitor(settings, node, meter, stop)
@@ -89,7 +94,11 @@ async def _invoker(settings: InvokerSettings) -> None:
     pool = LazyPool()
     transports: dict[str, Connect] = {"stdio": partial(Child.start, reaper=reaper), "http": pool.connect}
     invoker = Invoker(Equipment(node, Launcher(vault, settings.secrets_dir), transports), settings.max_sessions)
-    meter = Meter(node, partial(workload, invoker, settings.max_sessions))
+    meter = Meter(node, settings.secret_keys, partial(workload, invoker, settings.max_sessions))
+    if spans := spans_if_wanted(node.link.address):
+        from mcpyard.services.invoker.traced import traced
+
+        invoker.carry = traced(spans, invoker.carry)
     close_monitor = _monitor(settings, node, meter, stop)
     reaper.start()
     invoker.start()

@@ -14,6 +14,7 @@ from mcpyard.services.control import (
     keys,
     metrics,
     reach,
+    resealing,
     sessions,
     tools,
 )
@@ -46,6 +47,7 @@ _ADMIN = (
     ("delete_client", "DELETE /clients/{name}", clients.DeleteClient),
     ("set_account", "PUT /clients/{client}/accounts/{account}", accounts.SetAccount),
     ("delete_account", "DELETE /clients/{client}/accounts/{account}", accounts.DeleteAccount),
+    ("reseal_accounts", "POST /reseal", resealing.ResealAccounts),
     ("set_tool_sensitive", "PUT /clients/{client}/tools/{tool}/sensitive", tools.SetToolSensitive),
     ("approve_tools", "POST /clients/{client}/approvals", tools.ApproveTools),
     ("set_bundle", "PUT /bundles/{name}", bundles.SetBundle),

@@ -23,7 +23,7 @@ from mcpyard.services.gateway.responder import Responder
 from mcpyard.services.gateway.subscribing import Subscribing
 from mcpyard.services.gateway.tokens import Tokens
 from mcpyard.services.gateway.trip import Trips
-from mcpyard.services.protocol import envelope, raw, rpc
+from mcpyard.services.protocol import envelope, raw, rpc, trace_context
 from mcpyard.services.protocol.inbound import MAX_ID, Request
 from mcpyard.services.protocol.rpc import Reply
 from mcpyard.services.sealing import Digester
@@ -76,6 +76,10 @@ class DataPlane:
         self._ongoing.start()
         self.listeners.start()
 
+    def wrap_handlers(self, wrap: Callable[[str, Handler], Handler]) -> None:
+        for era, handlers in self._methods.items():
+            self._methods[era] = {method: wrap(method, handler) for method, handler in handlers.items()}
+
     async def admit(self, principal: str, endpoint: str, responder: Responder) -> None:
         await self._gate.admit(principal, endpoint, responder)
 
@@ -89,6 +93,8 @@ class DataPlane:
             raise rpc.method_not_found(request.method)
         if caller.modern:  # for a legacy caller a disconnect is no cancellation
             exchange.responder.on_disconnect = exchange.withdraw
+        if trace_context.PARENT_HEADER in exchange.responder.headers:
+            trace_context.adopt(exchange.responder.headers, request.meta)
         exchange.responder.watch()
         self._ongoing.exchanges.add(exchange)
         try:

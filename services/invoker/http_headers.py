@@ -1,11 +1,11 @@
-"""The headers of a request to an HTTP upstream. None of them comes from the caller's own request."""
+"""The headers of a request to an HTTP upstream. Of the caller's own, only the trace context gets here."""
 
 from mcp.shared import inbound as sdk
 from msgspec import json
 
 from mcpyard.services.invoker.launch import Launch
 from mcpyard.services.invoker.upstream import Outgoing, StartFailed
-from mcpyard.services.protocol import raw, rpc
+from mcpyard.services.protocol import raw, rpc, trace_context
 from mcpyard.services.protocol.revisions import MODERN
 
 
@@ -29,7 +29,7 @@ def of_message(message: Outgoing) -> dict[str, str]:
             params = raw.members(rpc.decode(message.body).params)
             headers["mcp-name"] = sdk.encode_header_value(raw.string(params.get(named_by)) or "")
             headers |= _mirrored(message.tool, params)
-    return headers
+    return headers | trace_context.in_message(message.body)
 
 
 def _mirrored(tool: bytes | None, params: raw.Members) -> dict[str, str]:

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 from mcpyard.events.refusal import Code, Refusal
@@ -26,12 +26,15 @@ UNCLAIMED_SECONDS = 60  # how long a parked call that has ended waits to be resu
 _NOT_HELD = "The call or its result was lost on the way, and it may have run. Check its effect before you repeat it."
 _NOT_PARKED = "This requestState has been used, or has expired. Start the call again."
 
+Carry = Callable[[CallJob], Awaitable[Done | Failed | Moved]]
+
 
 class Invoker:
     def __init__(self, equipment: Equipment, max_sessions: int) -> None:
         self.node = node = equipment.node
         self.seats = Seats(equipment, max_sessions)
         self._courier = Courier(node, self.seats)
+        self.carry: Carry = self._courier.carry  # tracing wraps it
         self._tasks = Tasks()
         self._jobs: dict[str, Job[Any]] = {}
         self._parked: dict[str, CallJob] = {}
@@ -79,7 +82,7 @@ class Invoker:
             job.interrupt(
                 Refusal(Code.OVERLOADED, "The invoker has too many calls; nothing was sent. Try again shortly.")
             )
-        self._run(job, self._courier.carry(job), len(call.params))
+        self._run(job, self.carry(job), len(call.params))
 
     def _on_wake(self, wake: Wake, gateway: str) -> None:
         if self._admits(wake, gateway):

@@ -2,12 +2,13 @@
 
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from importlib.metadata import version
 from pathlib import Path
 
 from mcpyard.services.bus.frames import Measure
 from mcpyard.services.bus.node import Node
+from mcpyard.services.sealing import key_id
 from mcpyard.services.tasks import clock, until
 from mcpyard.services.telemetry.readings import Reading, Vitals
 from mcpyard.services.telemetry.tally import Tally
@@ -19,8 +20,9 @@ Workload = Callable[[], dict[str, int]]  # the fields of `Vitals` that only this
 
 
 class Meter:
-    def __init__(self, node: Node, workload: Workload) -> None:
+    def __init__(self, node: Node, secret_keys: Sequence[str], workload: Workload) -> None:
         self._node = node
+        self._key_ids = [key_id(secret) for secret in secret_keys]
         self._workload = workload
         self._tally = Tally(node.state)
         self._began_at = clock()
@@ -34,6 +36,7 @@ class Meter:
             id=node.link.address,
             kind=node.link.address.partition(".")[0],
             version=self._version,
+            secret_keys=self._key_ids,
             current=node.presence.current,
             position=node.state.position,
             invokers=len(node.presence.invokers()),

@@ -34,6 +34,7 @@ class Vitals(Struct, kw_only=True):
     id: str
     kind: str
     version: str
+    secret_keys: list[str]  # their ids, as sealed values name them; the first seals
     current: bool
     position: int
     invokers: int  # those that this worker sees

@@ -1,0 +1,34 @@
+"""The invoker's span of a call. It is loaded, and wrapped around the courier, only where spans are exported."""
+
+from opentelemetry.trace import SpanKind
+
+from mcpyard.services.bus.frames import Done, Failed, Moved
+from mcpyard.services.invoker.job import CallJob
+from mcpyard.services.invoker.worker import Carry
+from mcpyard.services.protocol import raw
+from mcpyard.services.telemetry.spans import Spans, fail, judge
+
+
+def traced(spans: Spans, carry: Carry) -> Carry:
+    async def carry_in_a_span(job: CallJob) -> Done | Failed | Moved:
+        call, meta = job.work, raw.members(job.work.meta)
+        attributes = {
+            "mcp.method.name": call.method,
+            "gen_ai.tool.name": call.tool,
+            "mcpyard.call": call.id,
+            "mcpyard.client": call.client,
+            "mcpyard.account": call.account,
+            "mcpyard.step": call.step,
+        }
+        with spans.hop(f"{call.method} {call.tool or ''}".strip(), SpanKind.CLIENT, meta, attributes) as span:
+            call.meta = raw.encode(meta)
+            outcome = await carry(job)
+            if isinstance(outcome, Done):
+                judge(span, outcome.reply)
+            elif isinstance(outcome, Failed):
+                fail(span, outcome.code)
+            else:
+                span.set_attribute("mcpyard.moved", True)
+            return outcome
+
+    return carry_in_a_span
