@@ -15,6 +15,8 @@ from mcpyard.services.protocol.questions import Question
 from mcpyard.services.protocol.rpc import Reply
 from mcpyard.services.tasks import new_id
 
+PAUSE_SECONDS = 0.25  # before the next round, where an upstream asks only to be called again
+
 _ADDRESS = re.compile(r"gateway\.[0-9a-f]{16}")
 
 
@@ -43,6 +45,8 @@ class Asking:
             able = capabilities.can_answer(exchange.caller.capabilities, question.method, bytes(question.params))
             if not (able and exchange.responder.can_stream):
                 raise _unanswered(f"this caller cannot answer {question.method[:100]}")
+        if not asked:
+            await asyncio.sleep(PAUSE_SECONDS)
         names = {key: new_id() for key in asked}
         replies = {key: asyncio.get_running_loop().create_future() for key in asked}
         try:

@@ -40,7 +40,7 @@ MAX_WAITING = 1000
 class Listener:
     exchange: Exchange
     methods: frozenset[str]
-    uris: frozenset[str] = frozenset()  # of a modern caller; a legacy caller's are kept in NATS
+    uris: frozenset[str] = frozenset()  # a legacy caller's are kept in NATS, and these are the last seen there
     id: str = field(default_factory=lambda: f"{time.time_ns():020}")  # a later stream has a greater one
     route: Route | None = None
     ended: bool = False
@@ -48,7 +48,7 @@ class Listener:
     stirred: asyncio.Event = field(default_factory=asyncio.Event)
 
     def queue(self, method: str, uri: str | None = None, params: bytes = rpc.EMPTY) -> None:
-        if method in self.methods and (uri is None or len(self.waiting) < MAX_WAITING):
+        if method in self.methods and (uri is None or uri in self.uris or len(self.waiting) < MAX_WAITING):
             self.waiting[method, uri] = params
             self.stirred.set()
 
@@ -99,7 +99,7 @@ class Listeners:
                 if tools.changed():
                     listener.queue(TOOLS_CHANGED)
                 if listener.waiting:
-                    await self._deliver_one(listener)
+                    await self._deliver(listener)
                 else:
                     listener.stirred.clear()
                     await listener.stirred.wait()
@@ -118,17 +118,19 @@ class Listeners:
         verdict = access.decide(self._node.state, caller.ask(now(), "subscriptions/listen"))
         return verdict if isinstance(verdict, Route) else None
 
-    async def _deliver_one(self, listener: Listener) -> None:
-        method, uri = key = next(iter(listener.waiting))
-        params = raw.members(listener.waiting.pop(key))
-        if uri is None or _covered(uri, await self._uris(listener)):
-            await listener.say(method, params)
+    async def _deliver(self, listener: Listener) -> None:
+        """All that has gathered, for one look at what a legacy caller follows."""
+        waiting, listener.waiting = listener.waiting, {}
+        uris = await self._uris(listener) if any(uri is not None for _, uri in waiting) else frozenset()
+        for (method, uri), params in waiting.items():
+            if (uri is None or _covered(uri, uris)) and self._may_go_on(listener):
+                await listener.say(method, raw.members(params))
 
     async def _uris(self, listener: Listener) -> frozenset[str]:
-        if listener.exchange.caller.modern or listener.route is None:
-            return listener.uris
-        preferences = await self._callers.get(listener.exchange.caller.session)
-        return preferences.uris if preferences.account == listener.route.account else frozenset()
+        if not listener.exchange.caller.modern and listener.route is not None:
+            preferences = await self._callers.get(listener.exchange.caller.session)
+            listener.uris = preferences.uris if preferences.account == listener.route.account else frozenset()
+        return listener.uris
 
     async def _renew(self, listener: Listener, route: Route) -> None:
         """Subscriptions lapse unless renewed, which also carries them over to a new child or a new owner."""
@@ -154,7 +156,8 @@ class Listeners:
         route = Route(changed.client, changed.account)
         uri = (raw.string(raw.members(changed.params).get("uri")) or "") if changed.method == UPDATED else None
         for listener in self._open:
-            if listener.route == route and (uri is None or not listener.uris or _covered(uri, listener.uris)):
+            modern = listener.exchange.caller.modern
+            if listener.route == route and (uri is None or not modern or _covered(uri, listener.uris)):
                 listener.queue(changed.method, uri, changed.params)
 
     def _on_superseded(self, superseded: Superseded, sender: str) -> None:

@@ -117,7 +117,9 @@ class Relay:
                 questions.input_required({frame.question: Question(frame.method, Raw(frame.params))}, token)
             )
         if frame.reply.error and (visits := questions.url_elicitations(frame.reply.error)):
-            return exchange.result(questions.input_required(visits))
+            answers = exchange.request.params.get("inputResponses")
+            if questions.may_be_put(visits, call.method, call.caller.capabilities, answers):
+                return exchange.result(questions.input_required(visits))
         result = result_of(frame)
         if result and questions.needs_input(result) and "requestState" in result:
             result["requestState"] = raw.raw(self._seal(RequestState(bytes(result["requestState"])), exchange, call))

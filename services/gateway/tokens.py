@@ -56,9 +56,14 @@ class Tokens:
         return state
 
     def seal_cursor(self, cursor: Raw, caller: Caller, subject: str) -> Raw:
+        """The empty cursor stays as it is, since many write it for the first page, or after the last."""
+        if raw.string(cursor) == "":
+            return cursor
         return raw.raw(self._seal(bytes(cursor), _context("cursor", caller, subject)))
 
     def open_cursor(self, token: Raw, caller: Caller, subject: str) -> Raw:
+        if raw.string(token) == "":
+            return token
         cursor = self._open(raw.string(token) or "", _context("cursor", caller, subject), bytes)
         if cursor is None:
             raise bad_cursor()

@@ -8,7 +8,7 @@ from mcpyard.events.refusal import Code, Refusal
 from mcpyard.services.bus.callers import Callers
 from mcpyard.services.bus.connection import BusError
 from mcpyard.services.bus.dispatch import Flight
-from mcpyard.services.bus.frames import Answer, Asked, Call, Done, Failed, Note
+from mcpyard.services.bus.frames import Answer, Asked, Call, Done, Failed, Note, Resume
 from mcpyard.services.gateway.asking import Asking
 from mcpyard.services.gateway.exchange import Exchange, Withdrawn
 from mcpyard.services.gateway.gate import Gate
@@ -17,6 +17,8 @@ from mcpyard.services.protocol.questions import Question
 from mcpyard.services.protocol.results import drop_our_meta
 from mcpyard.services.protocol.revisions import PROGRESS_TOKEN, reaches
 from mcpyard.services.protocol.rpc import Reply, RpcError
+
+_PARKED_AND_LOST = "The invoker was lost while the call waited for this answer. Check its effect before you repeat it."
 
 
 class Trips:
@@ -51,6 +53,8 @@ class Trips:
     async def _failure(self, flight: Flight, failed: Failed) -> Exception:
         if failed.code == Code.CANCELLED:
             return Withdrawn()
+        if isinstance(flight.work, Resume) and failed.code == Code.UNAVAILABLE:
+            return Refusal(Code.OUTCOME_UNKNOWN, _PARKED_AND_LOST)
         if not failed.recorded and failed.code != Code.OUTCOME_UNKNOWN and isinstance(flight.work, Call):
             await self._gate.record_undelivered(flight.work, failed.code)
         return Refusal(failed.code, failed.message)

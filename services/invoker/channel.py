@@ -2,6 +2,9 @@
 
 A child does not say which call a question or a log line belongs to. It is relayed only when every call that the
 child may still be working on, abandoned ones too, is the same caller's. Otherwise it reaches no one.
+
+Among one caller's calls the choice is a guess. So a call that carries a question keeps its result back until that is
+answered, for as long as another call may be the one that asked.
 """
 
 import asyncio
@@ -17,6 +20,7 @@ from mcpyard.events.refusal import Code, Refusal
 from mcpyard.services.bus.frames import Caller
 from mcpyard.services.invoker.upstream import NotDelivered, Outgoing, Upstream
 from mcpyard.services.protocol import raw, rpc
+from mcpyard.services.protocol.questions import MAY_NEED_INPUT
 from mcpyard.services.protocol.raw import Members
 from mcpyard.services.protocol.revisions import MODERN, PROGRESS_TOKEN
 from mcpyard.services.protocol.rpc import Message, Reply, RpcError
@@ -26,7 +30,8 @@ CLOSED = "was closed"  # the cause of an end that is no fault of the upstream's
 MAX_ABANDONED = 1000
 MODERN_ABANDON_SECONDS = 10  # that revision forbids further messages about a cancelled request
 
-_OF_A_CALL = ("notifications/message", "notifications/elicitation/complete", "notifications/cancelled")
+_OF_A_CALL = ("notifications/message", "notifications/elicitation/complete")
+_SUBSCRIBING = ("resources/subscribe", "resources/unsubscribe")
 _NO_ADDRESSEE = (
     "The gateway cannot tell which of its callers this request is for. "
     "Set max_concurrency to 1 for this client, or give each caller an account of its own."
@@ -47,6 +52,7 @@ class Pending(Struct, gc=False):
     id: int
     reply: asyncio.Future[Reply]
     patron: Patron | None
+    method: str
 
 
 class Channel:
@@ -60,6 +66,8 @@ class Channel:
         self._ids = itertools.count(1)
         self._pending: dict[int, Pending] = {}
         self._abandoned: dict[int, tuple[tuple[str, str], float]] = {}
+        self._carriers: dict[bytes, Pending] = {}  # of the upstream's open questions, by their ids
+        self._kept_back: list[tuple[Pending, Reply]] = []
 
     @property
     def in_flight(self) -> int:
@@ -74,7 +82,7 @@ class Channel:
         if self.cause is not None:
             raise NotDelivered(f"The upstream {self.cause}; nothing was sent. Try again.", retry=True)
         self.upstream.send(Outgoing(rpc.request(b"%d" % id, method, params), id, method, self.revision, tool))
-        pending = self._pending[id] = Pending(id, asyncio.get_running_loop().create_future(), patron)
+        pending = self._pending[id] = Pending(id, asyncio.get_running_loop().create_future(), patron, method)
         return pending
 
     async def wait(self, pending: Pending) -> Reply:
@@ -95,6 +103,7 @@ class Channel:
             until = clock() + MODERN_ABANDON_SECONDS if self.revision == MODERN else math.inf
             self._abandoned = {**self._still_abandoned(), pending.id: (_identity(pending.patron.caller), until)}
             self.spent |= len(self._abandoned) > MAX_ABANDONED
+        self._release()
 
     def notify(self, method: str, params: bytes = rpc.EMPTY) -> None:
         self._tell(Outgoing(rpc.notification(method, params), None, method, self.revision))
@@ -116,8 +125,9 @@ class Channel:
         return True
 
     def failed(self, id: int, refusal: Refusal) -> None:
-        if reply := self._settle(id):
-            reply.set_exception(refusal)
+        if pending := self._settle(id):
+            pending.reply.set_exception(refusal)
+        self._release()
 
     def awaits(self, id: int) -> bool:
         return id in self._pending
@@ -136,51 +146,91 @@ class Channel:
                 self.failed(id, refusal)
             self._on_end()
 
-    def _settle(self, id: int | None) -> asyncio.Future[Reply] | None:
+    def _settle(self, id: int | None) -> Pending | None:
         if id is None:
             return None
         pending = self._pending.pop(id, None)
         if pending is None:
             self._abandoned.pop(id, None)
-        return None if pending is None or pending.reply.done() else pending.reply
+        return None if pending is None or pending.reply.done() else pending
 
     def _on_response(self, message: Message) -> bool:
         if not (message.result or message.error):
             return False
-        if reply := self._settle(_number(message.id)):
-            reply.set_result(Reply.of(message))
+        if pending := self._settle(_number(message.id)):
+            if self._carriers:
+                self._kept_back.append((pending, Reply.of(message)))
+                self._release()
+            else:
+                pending.reply.set_result(Reply.of(message))
         return True
+
+    def _release(self) -> None:
+        kept_back, self._kept_back = self._kept_back, []
+        callers = self._callers() if kept_back else set()
+        for pending, reply in kept_back:
+            if self._carries_a_question(pending) and pending.patron and _identity(pending.patron.caller) in callers:
+                self._kept_back.append((pending, reply))
+            elif not pending.reply.done():
+                pending.reply.set_result(reply)
+
+    def _carries_a_question(self, pending: Pending) -> bool:
+        return any(carrier is pending for carrier in self._carriers.values())
 
     def _on_request(self, id: bytes, method: str, params: bytes, during: int | None) -> None:
         def respond(reply: Reply) -> None:
             self._tell(Outgoing(reply.to(id), revision=self.revision))
+            self._close_question(id)
 
         if method == "ping":
             respond(Reply(rpc.EMPTY))
-        elif patron := self._addressee(during):
-            patron.ask(id, method, params, respond)
+        elif (carrier := self._addressee(during)) and carrier.patron:
+            self._carriers[id] = carrier
+            carrier.patron.ask(id, method, params, respond)
         else:
             self.spent |= len(self._callers()) == 1 and bool(self._abandoned)  # or its silence would block for ever
             respond(RpcError(rpc.INVALID_REQUEST, _NO_ADDRESSEE).reply())
 
+    def _close_question(self, id: bytes) -> Pending | None:
+        carrier = self._carriers.pop(id, None)
+        self._release()
+        return carrier
+
     def _on_note(self, method: str, params: Members, during: int | None) -> None:
+        pending = None
         if method == "notifications/progress":
             pending = self._pending.get(_number(params.get(PROGRESS_TOKEN)) or 0)
-            patron = pending.patron if pending else None
-        elif method in _OF_A_CALL:
-            patron = self._addressee(during)
-        else:
+        elif method == "notifications/cancelled":
+            pending = self._on_cancelled(params.get("requestId"))
+        elif method not in _OF_A_CALL:
             self._on_notification(method, params)
-            return
-        if patron is not None:
-            patron.hear(method, params)
+        elif during is not None or not self._is_resubscribing():
+            pending = self._addressee(during)
+        if pending is not None and pending.patron is not None:
+            pending.patron.hear(method, params)
 
-    def _addressee(self, during: int | None) -> Patron | None:
+    def _on_cancelled(self, id: Raw | None) -> Pending | None:
+        """A legacy upstream takes back a question this way, and a modern one ends a stream."""
+        stream = self._pending.get(_number(id) or 0)
+        if stream is not None and stream.method == "subscriptions/listen":
+            self.failed(stream.id, Refusal(Code.UNAVAILABLE, "The upstream ended the stream."))
+        return self._close_question(bytes(id or b""))
+
+    def _is_resubscribing(self) -> bool:
+        """The invoker does that for all callers, and what is logged about it may name another's resource."""
+        return any(pending.patron is None and pending.method in _SUBSCRIBING for pending in self._pending.values())
+
+    def _addressee(self, during: int | None) -> Pending | None:
         if during is not None:
-            pending = self._pending.get(during)
-            return pending.patron if pending else None
-        newest = next((pending.patron for pending in reversed(self._pending.values()) if pending.patron), None)
-        return None if newest is None or len(self._callers()) > 1 or self.owes_another(newest.caller) else newest
+            return self._pending.get(during)
+        calls = [pending for pending in self._pending.values() if pending.patron]
+        likeliest = max(calls, key=self._likelihood, default=None)
+        if likeliest is None or likeliest.patron is None or len(self._callers()) > 1:
+            return None
+        return None if self.owes_another(likeliest.patron.caller) else likeliest
+
+    def _likelihood(self, call: Pending) -> tuple[bool, bool, int]:
+        return call.method in MAY_NEED_INPUT, not self._carries_a_question(call), call.id
 
     def _callers(self) -> set[tuple[str, str]]:
         return {_identity(pending.patron.caller) for pending in self._pending.values() if pending.patron}

@@ -112,7 +112,9 @@ class CallJob(Job[Call]):
         elif unanswered := self._questions.get(frame.question):
             self._say(replace(unanswered.frame, id=self.id))
         while self._held and self.parked_on is None:
-            self._say(replace(self._held.popleft(), id=self.id))
+            held = self._held.popleft()
+            if not isinstance(held, Asked) or held.question in self._questions:
+                self._say(replace(held, id=self.id))
 
     def finish(self, frame: Done | Failed | Moved) -> None:
         self._task, self.ended_at = None, clock()

@@ -118,8 +118,8 @@ class Session:
     def send(self, call: Call, patron: Patron, tool: bytes | None) -> Pending:
         id, meta = self.channel.next_id(), call.meta
         if self.about.modern:
-            level = call.log_level if "logging" in self.about.capabilities else None
-            meta = outbound.with_envelope(meta, call.caller.capabilities, call.client_info, level)
+            # Whether or not it declares `logging`: the Python SDK's servers log without doing so.
+            meta = outbound.with_envelope(meta, call.caller.capabilities, call.client_info, call.log_level)
         params = outbound.params(call.params, meta, id if call.progress else None)
         return self.channel.send(id, call.method, params, patron, tool)
 

@@ -15,8 +15,10 @@ from mcpyard.services.protocol import raw
 from mcpyard.services.protocol.capabilities import offers
 from mcpyard.services.protocol.raw import Members
 from mcpyard.services.protocol.revisions import SUBSCRIPTION_ID
+from mcpyard.services.tasks import clock
 
 PATIENCE_SECONDS = 3
+RETRY_SECONDS = 5
 
 
 class Subscriptions:
@@ -28,12 +30,15 @@ class Subscriptions:
         self._turn = asyncio.Lock()
         self._listen: Pending | None = None
         self._acknowledged: asyncio.Future[None] | None = None
+        self._listened_at = 0.0
 
     @property
     def interrupted(self) -> bool:
-        """Whether a modern upstream has ended a stream that it had accepted."""
-        acknowledged = self._acknowledged is not None and self._acknowledged.done()
-        return acknowledged and self._listen is not None and self._listen.reply.done()
+        """Whether a modern upstream has ended a stream that it had accepted, or could not be reached for one."""
+        if self._listen is None or self._acknowledged is None or not self._listen.reply.done():
+            return False
+        unreachable = self._listen.reply.exception() is not None
+        return self._acknowledged.done() or (unreachable and clock() > self._listened_at + RETRY_SECONDS)
 
     async def follow(self, uris: Collection[str]) -> None:
         async with self._turn:
@@ -72,6 +77,7 @@ class Subscriptions:
         if wanted:
             filter["resourceSubscriptions"] = sorted(wanted)
         old, self._listen, self.asked_for = self._listen, None, wanted
+        self.accepted, self._listened_at = set(), clock()
         if filter:
             params = raw.encode({"notifications": filter, "_meta": Raw(ENVELOPE)})
             self._listen = self._channel.send(self._channel.next_id(), "subscriptions/listen", params)

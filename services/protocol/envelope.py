@@ -14,7 +14,9 @@ Headers = Sequence[tuple[bytes, bytes]]
 
 
 def check(request: Request, headers: Headers) -> None:
-    routing = [(name.decode(), value.decode("latin-1").strip()) for name, value in headers if name[:4] == b"mcp-"]
+    routing = [
+        (name.decode(), value.decode("ascii", "replace").strip()) for name, value in headers if name[:4] == b"mcp-"
+    ]
     folded = dict(routing)
     if len(folded) < len(routing):
         raise RpcError(HEADER_MISMATCH, "An Mcp-* header appears more than once.", status=400)
@@ -41,7 +43,7 @@ def check_mirrored_arguments(definition: bytes, arguments: bytes, headers: Heade
     """The `Mcp-Param-*` headers that a tool's schema asks for must agree with its arguments."""
     if b"x-mcp-header" not in definition:
         return
-    sent: Mapping[str, str] = {name.decode(): value.decode("latin-1").strip() for name, value in headers}
+    sent: Mapping[str, str] = {name.decode(): value.decode("ascii", "replace").strip() for name, value in headers}
     try:
         schema, values = json.decode(definition).get("inputSchema"), json.decode(arguments)
     except ValueError as error:

@@ -3,7 +3,7 @@
 from msgspec import Raw, Struct, json
 
 from mcpyard.services.protocol import raw, results, rpc
-from mcpyard.services.protocol.capabilities import ELICIT
+from mcpyard.services.protocol.capabilities import ELICIT, can_answer
 from mcpyard.services.protocol.raw import Members
 
 MAY_NEED_INPUT = ("tools/call", "prompts/get", "resources/read")
@@ -50,6 +50,14 @@ def url_elicitations(error: bytes) -> dict[str, Question]:
     except ValueError:
         return {}
     return {f"visit-{number}": Question(ELICIT, params) for number, params in enumerate(asked, 1)}
+
+
+def may_be_put(visits: dict[str, Question], method: str, capabilities: bytes, answers: Raw | None) -> bool:
+    """Whether a modern caller can be sent to these pages, and has not just declined to go."""
+    given = raw.object_or_empty(answers)
+    actions = {raw.string(raw.object_or_empty(given[name]).get("action")) for name in visits if name in given}
+    able = all(can_answer(capabilities, visit.method, bytes(visit.params)) for visit in visits.values())
+    return method in MAY_NEED_INPUT and able and actions <= {"accept"}
 
 
 def _without_elicitation_id(question: Question) -> Question:

@@ -18,6 +18,6 @@ def shown(definition: bytes, name: str, *, sensitive: bool, downgraded: bool) ->
         schema = raw.object_or_empty(tool.get("inputSchema")) or {"type": raw.raw("object")}
         schema["properties"] = raw.raw({**raw.object_or_empty(schema.get("properties")), CONFIRM: Raw(CONFIRM_SCHEMA)})
         tool["inputSchema"] = raw.raw(schema)
-    if downgraded and bytes(raw.object_or_empty(tool.get("outputSchema")).get("type", b'"object"')) != b'"object"':
-        del tool["outputSchema"]  # a legacy client refuses the whole list over one such schema
+    if downgraded and raw.string(raw.object_or_empty(tool.get("outputSchema")).get("type")) != "object":
+        tool.pop("outputSchema", None)  # a legacy client refuses the whole list over one such schema
     return raw.raw(tool)
