@@ -3,13 +3,14 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+SUITE := .cache/conformance-0.2.0-alpha.12
 APT = $(if $(filter 0,$(shell id -u)),,sudo) env DEBIAN_FRONTEND=noninteractive apt-get -qqy
 
 # $(call apt-install,PACKAGE)
 apt-install = { command -v apt-get >/dev/null && $(APT) update && $(APT) install $(1); } \
 	|| { echo "Install $(1), then run make again." >&2; exit 2; }
 
-.PHONY: help install run test lint format check-wheel programs
+.PHONY: help install run test conformance lint format check-wheel programs
 
 help: ## List these targets
 	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/\1|\2/p' Makefile | awk -F'|' '{ printf "make %-12s %s\n", $$1, $$2 }'
@@ -21,6 +22,9 @@ run: install ## Start mcpyard with mcp-server-time behind it, and print a key; A
 
 test: install programs ## Run the tests; ARGS go to pytest
 	$(BIN)/pytest $(ARGS)
+
+conformance: install $(SUITE)/.installed ## Run the official MCP suite through the gateway; ARGS start another stdio server
+	$(BIN)/python -m tests.conformance.run $(SUITE) $(ARGS)
 
 lint: install ## Check style, types and the direction of imports
 	$(BIN)/ruff check
@@ -44,6 +48,14 @@ check-wheel: install ## Install the built wheel in an empty environment, and see
 programs:
 	@command -v git >/dev/null || $(call apt-install,git)
 	@command -v curl >/dev/null || $(call apt-install,curl)
+
+# The suite needs Node 22, which is newer than Debian's, so that comes from npm too.
+.cache/conformance-%/.installed:
+	@command -v npm >/dev/null || $(call apt-install,npm)
+	@mkdir -p $(@D)
+	npm install --prefix $(@D) --no-package-lock --no-audit --no-fund --loglevel error \
+		node@22 @modelcontextprotocol/conformance@$*
+	@touch $@
 
 $(INSTALLED): pyproject.toml constraints.txt | $(BIN)/pip
 	@echo "Installing mcpyard and its tools into .venv ..."
