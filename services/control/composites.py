@@ -54,17 +54,20 @@ class SetComposite(Change, kw_only=True):
         schema = self.input_schema if "type" in self.input_schema else {"type": "object", **self.input_schema}
         input_schemas.check(schema)
         steps: dict[str, Step] = {}
+        old = draft.state.composites.get(self.name)
+        called_before = {(step.client, step.tool) for step in old.recipe.steps} if old else set()
         for step in self.steps:
-            _check(step, steps, draft)
+            if (step.client, step.tool) not in called_before:  # a tool that has gone for now must not block an edit
+                lookups.tool(lookups.client(draft.state, step.client), step.tool)
+            _check(step, steps)
             steps[step.id] = Step(id=step.id, client=step.client, tool=step.tool, arguments=_text(step.arguments))
         recipe = Recipe(description=self.description, input_schema=_text(schema), steps=tuple(steps.values()))
         draft.open(Composite, self.name).set(recipe)
 
 
-def _check(step: StepSpec, earlier: dict[str, Step], draft: Draft) -> None:
+def _check(step: StepSpec, earlier: dict[str, Step]) -> None:
     if step.id in earlier:
         raise invalid(f"Two steps have the id {step.id!r}. Give each its own.")
-    lookups.tool(lookups.client(draft.state, step.client), step.tool)
     try:
         templates.check(step.arguments, earlier)
     except templates.BadTemplate as error:

@@ -10,10 +10,12 @@ from collections.abc import Collection, Iterator
 from typing import Any
 
 import jmespath
-from jmespath.exceptions import JMESPathError
+from jmespath.exceptions import JMESPathTypeError
 from jmespath.functions import Functions
 from jmespath.parser import ParsedResult
 from msgspec import json
+
+MAX_DEPTH = 100
 
 _OPENING = re.compile(r"\$?\$\{")
 _BRACE_OR_QUOTED = re.compile(r"""[{}]|(['"`])(?:\\.|(?!\1)[^\\])*\1""", re.DOTALL)
@@ -28,9 +30,7 @@ def check(arguments: Any, earlier_steps: Collection[str]) -> None:
     for text in _strings(arguments):
         for part in _parts(text):
             if isinstance(part, ParsedResult):
-                _check_functions(part.parsed, part.expression)
-                for path in _paths(part.parsed):
-                    _check_path(path, earlier_steps, part.expression)
+                _check_expression(part, earlier_steps)
 
 
 def expand(arguments: Any, scope: dict[str, Any]) -> Any:
@@ -47,10 +47,14 @@ def expand(arguments: Any, scope: dict[str, Any]) -> Any:
 
 
 def _value(expression: ParsedResult, scope: dict[str, Any]) -> Any:
+    """The error goes to the caller, so it quotes no value: what an earlier step returned may not be for its eyes."""
     try:
         return expression.search(scope)
-    except (ValueError, TypeError, ArithmeticError) as error:
-        raise BadTemplate(f"${{{expression.expression}}} cannot be worked out: {str(error)[:300]}") from None
+    except JMESPathTypeError as error:
+        cause = f"{error.function_name}() takes {' or '.join(error.expected_types)}, and got something else"
+    except (ValueError, TypeError, ArithmeticError, RecursionError):
+        cause = "a value does not suit its operator or function"
+    raise BadTemplate(f"${{{expression.expression[:200]}}} cannot be worked out: {cause}")
 
 
 def _strings(value: Any) -> Iterator[str]:
@@ -88,35 +92,69 @@ def _closing(text: str, start: int) -> int:
 def _compiled(expression: str) -> ParsedResult:
     try:
         return jmespath.compile(expression)
-    except (JMESPathError, RecursionError) as error:
-        raise BadTemplate(f"${{{expression[:200]}}} is not JMESPath: {str(error).splitlines()[0][:200]}") from None
+    except (ValueError, RecursionError) as error:
+        cause = str(error).splitlines()[0][:200].rstrip(":.")
+        hint = '. Put a name that holds a - in double quotes, as in steps."a-b".text' if "-" in expression else ""
+        raise BadTemplate(f"${{{expression[:200]}}} is not JMESPath: {cause}{hint}") from None
 
 
-def _check_functions(node: Any, expression: str) -> None:
-    if not isinstance(node, dict):
+def _check_expression(expression: ParsedResult, earlier_steps: Collection[str]) -> None:
+    try:
+        _check_node(expression.parsed, 0)
+        json.encode(expression.parsed)
+        for path in _paths(expression.parsed):
+            _check_path(path, earlier_steps)
+    except (UnicodeError, RecursionError):
+        raise BadTemplate(f"${{{expression.expression[:200]}}} has a literal that cannot be sent as JSON") from None
+    except BadTemplate as error:
+        raise BadTemplate(f"${{{expression.expression[:200]}}} {error}") from None
+
+
+def _check_node(node: Any, depth: int, may_refer: bool = False) -> None:
+    if not isinstance(node, dict):  # a bound of a slice
         return
-    if node["type"] == "function_expression" and node["value"] not in Functions.FUNCTION_TABLE:
-        raise BadTemplate(f"${{{expression}}} calls {node['value']}(), which JMESPath does not have")
-    for child in node["children"]:
-        _check_functions(child, expression)
+    if depth > MAX_DEPTH:
+        raise BadTemplate(f"is nested deeper than {MAX_DEPTH} levels")
+    if node["type"] == "expref" and not may_refer:
+        raise BadTemplate("has an & where no function takes one")
+    kinds = _parameters(node["value"], len(node["children"])) if node["type"] == "function_expression" else []
+    for child, accepted in itertools.zip_longest(node["children"], kinds, fillvalue=()):
+        _check_node(child, depth + 1, "expref" in accepted)
+
+
+def _parameters(function: str, count: int) -> list[Collection[str]]:
+    """The types that each parameter of a function accepts."""
+    if function not in Functions.FUNCTION_TABLE:
+        raise BadTemplate(f"calls {function}(), which JMESPath does not have")
+    signature: Any = Functions.FUNCTION_TABLE[function]["signature"]
+    if count < len(signature) or (count > len(signature) and not signature[-1].get("variadic")):
+        raise BadTemplate(f"gives {function}() {count} arguments, but it takes {len(signature)}")
+    return [parameter["types"] for parameter in signature]
 
 
 def _paths(node: Any) -> Iterator[list[str]]:
     """The runs of plain names that start at the root of the scope."""
     kind, children = node["type"], node["children"]
-    if kind == "field":
-        yield [node["value"]]
-    elif kind == "subexpression" and children[0]["type"] == "field":
-        yield [child["value"] for child in itertools.takewhile(lambda child: child["type"] == "field", children)]
+    if names := list(itertools.takewhile(lambda name: name is not None, _names(node))):
+        yield names
     elif kind != "expref":
         for child in children[:1] if kind in _LEFT_FIRST else children:
             yield from _paths(child)
 
 
-def _check_path(path: list[str], earlier_steps: Collection[str], expression: str) -> None:
+def _names(node: Any) -> Iterator[Any]:
+    """The names along `a.b[0].c`, with None for each part that is no name."""
+    if node["type"] in ("subexpression", "index_expression"):
+        for child in node["children"]:
+            yield from _names(child)
+    else:
+        yield node["value"] if node["type"] == "field" else None
+
+
+def _check_path(path: list[str], earlier_steps: Collection[str]) -> None:
     if path[0] not in ("input", "steps"):
-        raise BadTemplate(f"${{{expression}}} must start at `input` or `steps`")
+        raise BadTemplate("must start at `input` or `steps`")
     if path[0] == "steps" and len(path) > 1 and path[1] not in earlier_steps:
-        raise BadTemplate(f"${{{expression}}} names {path[1]!r}, which is not an earlier step")
+        raise BadTemplate(f"names {path[1]!r}, which is not an earlier step")
     if path[0] == "steps" and len(path) > 2 and path[2] not in ("text", "data"):
-        raise BadTemplate(f"${{{expression}}} names {path[2]!r}, but a step has only `text` and `data`")
+        raise BadTemplate(f"names {path[2]!r}, but a step has only `text` and `data`")

@@ -21,14 +21,15 @@ from mcpyard.services.gateway.relay import Relay, result_of
 from mcpyard.services.gateway.trip import Trips
 from mcpyard.services.protocol import questions, raw, results, rpc
 from mcpyard.services.protocol.capabilities import OFFERED_TO_LEGACY
-from mcpyard.services.protocol.inbound import MAX_BODY
+from mcpyard.services.protocol.inbound import MAX_BODY, MAX_DEPTH
 from mcpyard.services.protocol.revisions import CONFIRM, PROGRESS_TOKEN
 from mcpyard.services.protocol.rpc import Reply, RpcError
 from mcpyard.services.sealing import Digester
 from mcpyard.services.tasks import clock, new_id, now
 
 CHECKED_INLINE = 16 << 10  # larger arguments are validated in a thread
-QUOTED = 1000
+QUOTED = 1000  # characters of a failed step's own words
+RECORD_SECONDS = 15
 
 _DELIVERED = (Code.TIMEOUT, Code.OUTCOME_UNKNOWN, Code.TOO_LARGE, Code.STEP_FAILED)
 
@@ -64,7 +65,7 @@ class Composites:
         stored = call_log.store(decisions.record(Started, run.id, ask, position, run.macro, digest=digest))
         code: str | None = Code.CANCELLED
         try:
-            await asyncio.wait([stored], timeout=15)
+            await asyncio.wait([stored], timeout=RECORD_SECONDS)
             if not stored.done():
                 raise Refusal(Code.UNAVAILABLE, "The call log did not take the record, so nothing was sent. Try again.")
             reply, code = await self._steps(run), None
@@ -84,12 +85,7 @@ class Composites:
             except Refusal as refusal:
                 if not run.steps and refusal.code not in _DELIVERED:
                     raise
-                ran = (
-                    f"These ran before it, and are not undone: {', '.join(run.steps)}."
-                    if run.steps
-                    else "It was the first."
-                )
-                raise Refusal(Code.STEP_FAILED, f"The step {step.id!r} failed: {refusal.message}\n{ran}") from None
+                raise _stopped(run, step, refusal) from None
             run.steps[step.id] = _as_seen_by_templates(done.reply)
         return self._relay.translate(run.exchange, done, result_of(done))
 
@@ -102,12 +98,8 @@ class Composites:
         except RpcError as error:
             raise Refusal(Code.STEP_FAILED, error.message) from None
         if results.is_failure(frame.reply):
-            said = (
-                frame.reply.error.decode(errors="replace")
-                if frame.reply.error
-                else _as_seen_by_templates(frame.reply)["text"]
-            )
-            raise Refusal(Code.STEP_FAILED, said[:QUOTED])
+            error = (frame.reply.error or b"").decode(errors="replace")
+            raise Refusal(Code.STEP_FAILED, (error or _as_seen_by_templates(frame.reply)["text"])[:QUOTED])
         return frame
 
     def _call_for(self, run: Run, step: Step) -> Call:
@@ -117,8 +109,9 @@ class Composites:
             raise invalid(f"In the step {step.id!r}, {error}.") from None
         expanded.pop(CONFIRM, None)
         arguments = raw.raw(expanded)
-        if len(arguments) > MAX_BODY:
-            raise invalid(f"The arguments of the step {step.id!r} come to more than {MAX_BODY >> 20} MiB.")
+        if len(arguments) > MAX_BODY or raw.deeper_than(bytes(arguments), MAX_DEPTH):
+            limits = f"{MAX_BODY >> 20} MiB or {MAX_DEPTH} levels"
+            raise invalid(f"The arguments of the step {step.id!r} come to more than {limits}. Send less.")
         params, digest = {"name": raw.raw(step.tool), "arguments": arguments}, self._digester.digest(bytes(arguments))
         call = self._relay.call(
             run.exchange, run.macro.routes[step.id], params, run.macro.composite.name, run.confirmed, digest
@@ -126,6 +119,12 @@ class Composites:
         # Declared able to answer, so that a step that would ask does, and fails, rather than going on with a guess.
         caller = replace(call.caller, capabilities=OFFERED_TO_LEGACY)
         return replace(call, caller=caller, parent=run.id, step=step.id, progress=False)
+
+
+def _stopped(run: Run, step: Step, refusal: Refusal) -> Refusal:
+    code = "" if refusal.code == Code.STEP_FAILED else f" ({refusal.code})"
+    ran = f"These ran before it, and are not undone: {', '.join(run.steps)}." if run.steps else "It was the first."
+    return Refusal(Code.STEP_FAILED, f"The step {step.id!r} failed{code}: {refusal.message}\n{ran}")
 
 
 async def _validated(arguments: bytes, macro: Macro) -> Any:
@@ -136,8 +135,8 @@ async def _validated(arguments: bytes, macro: Macro) -> Any:
             complaint = input_schemas.complaint(schema, value)
         else:
             complaint = await asyncio.to_thread(input_schemas.complaint, schema, value)
-    except (ValueError, RecursionError, ArithmeticError) as error:
-        complaint = f"they cannot be checked ({error})"
+    except ValueError as error:
+        complaint = f"they cannot be read ({error})"
     if complaint:
         raise invalid(f"The arguments do not fit the tool's inputSchema: {complaint}. Nothing was run.")
     return value
@@ -156,11 +155,11 @@ def _as_seen_by_templates(reply: Reply) -> dict[str, Any]:
     blocks = [block for block in content if isinstance(block, dict)] if isinstance(content, list) else []
     text = "\n".join(str(block.get("text", "")) for block in blocks if block.get("type") == "text")
     structured = _parsed(result.get("structuredContent", b""))
-    return {"text": text, "data": _parsed(text) if structured is None else structured}
+    return {"text": text, "data": _parsed(text.encode()) if structured is None else structured}
 
 
-def _parsed(data: Raw | bytes | str) -> Any:
+def _parsed(data: Raw | bytes) -> Any:
     try:
-        return json.decode(data)
-    except (ValueError, RecursionError):
+        return None if raw.deeper_than(bytes(data), MAX_DEPTH) else json.decode(data)
+    except ValueError:
         return None

@@ -61,7 +61,9 @@ def _operation(command: Command, result: dict[str, Any]) -> dict[str, Any]:
     }
     operation: dict[str, Any] = {
         "operationId": command.name,
+        "summary": command.name.replace("_", " ").capitalize(),
         "description": command.description,
+        "tags": [path.split("/")[1]],
         "x-role": command.role,
         "responses": {
             "200": {"description": "Done.", "content": {"application/json": {"schema": result}}},
@@ -79,9 +81,6 @@ def _operation(command: Command, result: dict[str, Any]) -> dict[str, Any]:
 def _parameter(name: str, place: str, schema: dict[str, Any], required: bool) -> dict[str, Any]:
     """A URL has no null: a parameter is left out instead."""
     choices = [choice for choice in schema.get("anyOf", [schema]) if choice.get("type") != "null"]
-    return {
-        "name": name,
-        "in": place,
-        "required": required,
-        "schema": choices[0] if len(choices) == 1 else {"anyOf": choices},
-    }
+    described = {"description": text for part in [*choices, schema] if (text := part.get("description"))}
+    value = choices[0] if len(choices) == 1 else {"anyOf": choices}
+    return {"name": name, "in": place, "required": required, **described, "schema": value}

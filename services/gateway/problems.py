@@ -27,6 +27,6 @@ STATUS_OTHERWISE = 503
 
 def problem(refusal: Refusal, status: int | None = None, headers: Mapping[str, str] | None = None) -> JSONResponse:
     status = status or STATUS.get(refusal.code, STATUS_OTHERWISE)
-    challenge = {"WWW-Authenticate": 'Bearer realm="mcpyard"'} if status == 401 else {}
+    advice = {401: {"WWW-Authenticate": 'Bearer realm="mcpyard"'}, 503: {"Retry-After": "1"}}.get(status, {})
     document = {"title": HTTPStatus(status).phrase, "status": status, "code": refusal.code, "detail": refusal.message}
-    return JSONResponse(document, status, {**challenge, **(headers or {})}, MEDIA_TYPE)
+    return JSONResponse(document, status, {**advice, **(headers or {})}, MEDIA_TYPE)

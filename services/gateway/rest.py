@@ -78,7 +78,7 @@ class RestApi:
         command = commands["GET" if request.method == "HEAD" else request.method]
         arguments = await _body(request)
         for name, value in _in_url(request, command):
-            if bytes(arguments.setdefault(name, value)) != bytes(value):
+            if not _same(arguments.setdefault(name, value), value):
                 raise invalid(f"`{name[:100]}` is given twice, with different values. Give it once.")
         confirmations = [bytes(arguments.pop(name, b"false")) for name in ("confirm", CONFIRM)]
         if not set(confirmations) <= {b"true", b"false"}:
@@ -100,6 +100,11 @@ async def _body(request: Request) -> Members:
         raise invalid(error.message) from None
     except ValueError:
         raise invalid("The body must be a JSON object of the command's arguments.") from None
+
+
+def _same(one: Raw, other: Raw) -> bool:
+    """A string has more than one spelling in JSON."""
+    return (raw.string(one) or bytes(one)) == (raw.string(other) or bytes(other))
 
 
 def _in_url(request: Request, command: Command) -> list[tuple[str, Raw]]:

@@ -28,7 +28,8 @@ class Breaker:
         return "open" if now < self._open_until else "half_open"
 
     def admit(self, call: object, now: float) -> None:
-        if self._failures < FAILURES:
+        """A call that has had to wait may ask again."""
+        if self._failures < FAILURES or call is self._trial:
             return
         if now < self._open_until or self._trial is not None:
             wait = max(1, math.ceil(self._open_until - now))
@@ -49,4 +50,4 @@ class Breaker:
             self._open_until = now + OPEN_SECONDS
 
     def reset(self) -> None:
-        self._failures = 0
+        self._failures, self._trial = 0, None

@@ -2,6 +2,9 @@
 
 All accounts share one pool of connections. Nothing of an account stays on a connection: its credential goes with
 each request, no cookie is kept, and no redirect is followed.
+
+A server that has forgotten the session, cannot be reached or turns the credential down has not acted on the request.
+That ends the session and the call tries a new one, so a failure that lasts shows in the client's health.
 """
 
 import asyncio
@@ -10,11 +13,11 @@ from http.cookiejar import CookieJar, DefaultCookiePolicy
 
 import httpx2
 
-from mcpyard.events.refusal import Code, Refusal
-from mcpyard.services.invoker import http_headers
+from mcpyard.events.refusal import Refusal
+from mcpyard.services.invoker import http_failures, http_headers
 from mcpyard.services.invoker.launch import Launch
 from mcpyard.services.invoker.upstream import Listener, NotDelivered, Outgoing, StartFailed, too_large
-from mcpyard.services.protocol import raw, sse
+from mcpyard.services.protocol import sse
 from mcpyard.services.protocol.lines import MAX_MESSAGE
 from mcpyard.services.protocol.revisions import MODERN
 from mcpyard.services.protocol.rpc import Reply
@@ -23,16 +26,13 @@ from mcpyard.services.tasks import Tasks
 CONNECT_SECONDS = 10
 NOTICE_SECONDS = 10  # for a message that gets no response
 KEEP_ALIVE_SECONDS = 2  # less than servers allow, so that no call goes out on a connection that is just closing
+STREAM_SECONDS = 0.5  # for a legacy session's stream to open; some servers say nothing until its first event
+LINGER_SECONDS = 1  # for a stream to end after its response, which keeps the connection for the next call
 SESSION = "mcp-session-id"
 
-_NEVER_LEFT = (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.ProxyError, httpx2.LocalProtocolError)
-_FIXES = {
-    401: "Check the account's credential.",
-    403: "Check the account's credential.",
-    404: "Check the client's url.",
-    405: "Check the client's url: it must be a Streamable HTTP endpoint, not an SSE one.",
-    429: "Try again later.",
-}
+# A UnicodeError is a host's name, or a header from the upstream, that cannot be put on the wire.
+_NEVER_LEFT = (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.ProxyError, httpx2.LocalProtocolError, UnicodeError)
+_BROKEN = (httpx2.HTTPError, UnicodeError, sse.TooLarge)
 
 
 class Pool:
@@ -58,7 +58,7 @@ class Remote:
     def __init__(self, client: httpx2.AsyncClient, launch: Launch, listener: Listener) -> None:
         try:
             self._url = httpx2.URL(launch.url())
-        except httpx2.InvalidURL:
+        except (httpx2.InvalidURL, UnicodeError):
             raise StartFailed("The client's url is not a valid address. Correct it with sys_update_client.") from None
         self._client = client
         self._launch = launch
@@ -66,16 +66,17 @@ class Remote:
         self._headers = http_headers.of_account(launch)
         self._tasks = Tasks()
         self._requests: dict[int, asyncio.Task[None]] = {}
-        self._initialized: asyncio.Task[None] | None = None
+        self._opening: asyncio.Task[None] | None = None
+        self._listening = asyncio.Event()
+        self._forgotten = False
         self._last_error = ""
 
     def send(self, message: Outgoing) -> None:
         if message.id is not None:
             self._requests[message.id] = self._tasks.spawn(self._request(message, message.id))
         elif message.method == "notifications/initialized":
-            self._headers |= http_headers.of_message(message)
-            self._initialized = self._tasks.spawn(self._tell(message))
-            self._tasks.spawn(self._listen())
+            self._headers |= http_headers.of_revision(message.revision)
+            self._opening = self._tasks.spawn(self._open(message))
         elif message.revision != MODERN:  # there, closing its stream is what cancels a request
             self._tasks.spawn(self._tell(message))
 
@@ -84,112 +85,137 @@ class Remote:
             request.cancel()
 
     def last_words(self) -> str:
-        return self._launch.masked(self._last_error)[-2000:]
+        return self._launch.masked(self._last_error)[:1000]
 
     async def close(self, *, at_once: bool = False) -> None:
         await self._tasks.close()
-        if SESSION in self._headers and not at_once:
-            with contextlib.suppress(httpx2.HTTPError, TimeoutError):
+        if SESSION in self._headers and not (at_once or self._forgotten):
+            with contextlib.suppress(*_BROKEN, TimeoutError):
                 async with asyncio.timeout(2), self._client.stream("DELETE", self._url, headers=self._headers):
                     pass
 
     async def _request(self, message: Outgoing, id: int) -> None:
         try:
-            if self._initialized is not None and not self._initialized.done():
-                await asyncio.wait([self._initialized])
+            if self._opening is not None and not self._opening.done():
+                await asyncio.wait([self._opening])
             await self._exchange(message, id)
-            raise _unknown("ended its response with no result")  # which counts only if none came
+            raise http_failures.unknown("ended its response with no result")  # which counts only if none came
         except Refusal as refusal:
+            if isinstance(refusal, NotDelivered) and refusal.retry:
+                self._listener.expired()
             self._listener.failed(id, refusal)
         except sse.TooLarge:
             self._listener.failed(id, too_large())
-        except httpx2.HTTPError as error:
-            self._listener.failed(id, _unknown(f"broke off ({type(error).__name__})"))
+        except _BROKEN as error:
+            self._listener.failed(id, http_failures.unknown(f"broke off ({type(error).__name__})"))
         finally:
             self._requests.pop(id, None)
 
     async def _exchange(self, message: Outgoing, id: int) -> None:
-        events, headers = sse.Events(), self._headers | http_headers.of_message(message)
-        try:
-            async with self._client.stream("POST", self._url, content=message.body, headers=headers) as response:
-                if not response.is_success:
-                    await self._on_error_status(response, id)
-                    return
-                if message.method == "initialize" and SESSION in response.headers:
-                    self._headers[SESSION] = response.headers[SESSION]
+        """A legacy stream that has numbered its events may end or break early, and is then taken up again."""
+        events = sse.Events()
+
+        def resumable() -> bool:
+            return events.last_id is not None and message.revision != MODERN and self._listener.awaits(id)
+
+        async with contextlib.aclosing(await self._post(message)) as response:
+            if not response.is_success:
+                self._on_error_status(response.status_code, await _body(response), message, id)
+                return
+            if message.method == "initialize" and SESSION in response.headers:
+                self._headers[SESSION] = response.headers[SESSION]
+            try:
                 await self._read(response, events, id)
-        except _NEVER_LEFT as error:
-            self._last_error = f"The last error: {error}"
-            raise NotDelivered(f"The upstream cannot be reached ({type(error).__name__}); nothing was sent.") from None
-        # A legacy server may end the stream early, and expect the client to come back for the rest.
-        while events.last_id and message.revision != MODERN and self._listener.awaits(id):
+            except httpx2.TransportError:
+                if not resumable():
+                    raise
+        while resumable():
             await asyncio.sleep(events.pause_seconds)
             if await self._resume(events, id) != 200:
                 break
 
-    async def _on_error_status(self, response: httpx2.Response, id: int) -> None:
-        status, body = response.status_code, await _body(response)
-        self._last_error = f"Its last answer: HTTP {status} {body.decode(errors='replace')[:100_000]}"
-        if self._is_forgotten(status, body):
-            self._listener.expired()
-            raise NotDelivered("The upstream has forgotten its session; nothing was sent. Try again.", retry=True)
-        error = raw.object_or_empty(body).get("error")
-        if status not in (401, 403, 429) and "code" in raw.object_or_empty(error):
-            self._listener.received(Reply(error=bytes(error or b"")).to(b"%d" % id))  # its own id may be null
-        elif status >= 500:
-            raise _unknown(f"answered HTTP {status}")
-        else:
-            fix = "Redirects are not followed: give the final url." if status < 400 else _FIXES.get(status, "")
-            raise NotDelivered(f"The upstream refused the request with HTTP {status}. {fix}".strip())
+    async def _post(self, message: Outgoing) -> httpx2.Response:
+        try:
+            headers = self._headers | http_headers.of_message(message)
+            request = self._client.build_request("POST", self._url, content=message.body, headers=headers)
+            return await self._client.send(request, stream=True)
+        except _NEVER_LEFT as error:
+            self._last_error = f"The last error: {type(error).__name__} {error}"
+            cause = "The upstream cannot be reached; nothing was sent. Check that it runs, and the client's url."
+            raise NotDelivered(cause, retry=True) from None
 
-    def _is_forgotten(self, status: int, body: bytes) -> bool:
-        """The specification says 404. Many servers say 400, with a word about the session."""
-        return SESSION in self._headers and (status == 404 or (status == 400 and b"session" in body.lower()))
+    def _on_error_status(self, status: int, body: bytes, message: Outgoing, id: int) -> None:
+        self._note_answer(status, body)
+        if SESSION in self._headers and http_failures.is_forgotten(status, body):
+            self._forgotten = True
+            raise NotDelivered("The upstream has forgotten its session; nothing was sent. Try again.", retry=True)
+        if status not in (401, 403, 429) and (error := http_failures.error_in(body)):
+            self._listener.received(Reply(error=error).to(b"%d" % id))  # its own id may be null
+            return
+        if message.method == "subscriptions/listen":  # a session that goes on without it would hear of no change
+            self._listener.expired()
+        raise http_failures.of_status(status)
+
+    def _note_answer(self, status: int, body: bytes) -> None:
+        self._last_error = f"Its last answer: HTTP {status} {body[:100_000].decode(errors='replace')}"
 
     async def _read(self, response: httpx2.Response, events: sse.Events, id: int | None) -> None:
-        if "text/event-stream" not in response.headers.get("content-type", "").lower():
-            self._listener.received(await _body(response), id)
+        if not _is_stream(response):
+            if not self._listener.received(body := await _body(response), id):
+                self._note_answer(response.status_code, body)
+                raise http_failures.unknown("answered with something that is not MCP")
             return
         events.restart()
-        async for chunk in response.aiter_bytes():
-            for data in events.feed(chunk):
-                self._listener.received(data, id)
-            if id is not None and not self._listener.awaits(id):
-                # Reading to the end keeps the connection for the next call, but a server may never end it.
-                asyncio.get_running_loop().call_later(1, self.abandon, id)
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(None) as lingering:
+                async for chunk in response.aiter_bytes():
+                    for data in events.feed(chunk):
+                        self._listener.received(data, id)
+                    if id is not None and lingering.when() is None and not self._listener.awaits(id):
+                        lingering.reschedule(asyncio.get_running_loop().time() + LINGER_SECONDS)
 
     async def _resume(self, events: sse.Events, id: int | None) -> int:
-        headers = httpx2.Headers(self._headers | {"accept": "text/event-stream"})
+        """Reads a GET stream to its end, and returns its status."""
+        headers = self._headers | {"accept": "text/event-stream"}
         if events.last_id:
             headers["last-event-id"] = events.last_id.decode(errors="replace")
         async with self._client.stream("GET", self._url, headers=headers) as response:
-            if response.status_code == 200:
-                await self._read(response, events, id)
-            return response.status_code
+            if response.status_code != 200:
+                return response.status_code
+            if not _is_stream(response):
+                return 405
+            self._listening.set()
+            await self._read(response, events, id)
+            return 200
+
+    async def _open(self, initialized: Outgoing) -> None:
+        """Requests wait for this, so that the tools are read only once a change to them would be heard."""
+        await self._tell(initialized)
+        either = [self._tasks.spawn(self._listen()), self._tasks.spawn(self._listening.wait())]
+        await asyncio.wait(either, timeout=STREAM_SECONDS, return_when=asyncio.FIRST_COMPLETED)
 
     async def _listen(self) -> None:
         """A legacy session's stream of what belongs to no request."""
-        assert self._initialized is not None
-        await asyncio.wait([self._initialized])
-        events, served = sse.Events(), False
+        events, failures = sse.Events(), 0
         while True:
-            with contextlib.suppress(httpx2.HTTPError, sse.TooLarge):
+            status = None
+            with contextlib.suppress(*_BROKEN):
                 status = await self._resume(events, None)
-                if 200 < status < 500 and status not in (409, 429):
-                    break
-                served |= status == 200
-            await asyncio.sleep(max(1, events.pause_seconds))
-        if served:  # or else it has no such stream
+            if status is not None and 200 < status < 500 and status not in (409, 429):
+                break
+            failures = 0 if status == 200 else min(failures + 1, 5)
+            await asyncio.sleep(max(2**failures / 2, events.pause_seconds))
+        if self._listening.is_set():  # or else it has no such stream
             self._listener.expired()
 
     async def _tell(self, message: Outgoing) -> None:
-        headers = self._headers | http_headers.of_message(message)
-        with contextlib.suppress(httpx2.HTTPError, sse.TooLarge, TimeoutError):
-            async with (
-                asyncio.timeout(NOTICE_SECONDS),
-                self._client.stream("POST", self._url, content=message.body, headers=headers) as response,
-            ):
+        with contextlib.suppress(*_BROKEN, NotDelivered, TimeoutError):
+            async with asyncio.timeout(NOTICE_SECONDS), contextlib.aclosing(await self._post(message)) as response:
                 await _body(response)
+
+
+def _is_stream(response: httpx2.Response) -> bool:
+    return "text/event-stream" in response.headers.get("content-type", "").lower()
 
 
 async def _body(response: httpx2.Response) -> bytes:
@@ -199,7 +225,3 @@ async def _body(response: httpx2.Response) -> bytes:
         if len(body) > MAX_MESSAGE:
             raise sse.TooLarge
     return bytes(body)
-
-
-def _unknown(what: str) -> Refusal:
-    return Refusal(Code.OUTCOME_UNKNOWN, f"The upstream {what}, and the call may have run. Check before you repeat it.")

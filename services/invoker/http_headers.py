@@ -19,10 +19,12 @@ def of_account(launch: Launch) -> dict[str, str]:
     return {"accept": "application/json, text/event-stream", "accept-encoding": "identity", **headers}
 
 
+def of_revision(revision: str | None) -> dict[str, str]:
+    return {} if revision is None else {"mcp-protocol-version": sdk.encode_header_value(revision)}
+
+
 def of_message(message: Outgoing) -> dict[str, str]:
-    headers = {"content-type": "application/json"}
-    if message.revision is not None:
-        headers["mcp-protocol-version"] = sdk.encode_header_value(message.revision)
+    headers = {"content-type": "application/json", **of_revision(message.revision)}
     if message.revision == MODERN and message.method is not None:
         headers["mcp-method"] = message.method
         if named_by := sdk.NAME_BEARING_METHODS.get(message.method):
