@@ -98,8 +98,8 @@ class Composites:
         except RpcError as error:
             raise Refusal(Code.STEP_FAILED, error.message) from None
         if results.is_failure(frame.reply):
-            error = (frame.reply.error or b"").decode(errors="replace")
-            raise Refusal(Code.STEP_FAILED, (error or _as_seen_by_templates(frame.reply)["text"])[:QUOTED])
+            said = (frame.reply.error or b"").decode(errors="replace")
+            raise Refusal(Code.STEP_FAILED, (said or _as_seen_by_templates(frame.reply)["text"])[:QUOTED])
         return frame
 
     def _call_for(self, run: Run, step: Step) -> Call:

@@ -81,6 +81,6 @@ def _operation(command: Command, result: dict[str, Any]) -> dict[str, Any]:
 def _parameter(name: str, place: str, schema: dict[str, Any], required: bool) -> dict[str, Any]:
     """A URL has no null: a parameter is left out instead."""
     choices = [choice for choice in schema.get("anyOf", [schema]) if choice.get("type") != "null"]
-    described = {"description": text for part in [*choices, schema] if (text := part.get("description"))}
     value = choices[0] if len(choices) == 1 else {"anyOf": choices}
+    described = {key: text for key, text in (value | schema).items() if key == "description"}
     return {"name": name, "in": place, "required": required, **described, "schema": value}
