@@ -73,11 +73,13 @@ class Courier:
         try:
             seat.breaker.admit(job, clock())
             self._count(call)
-            if seat.turns is None:
-                return await self._deliver(job, seat)
-            await seat.ready()
-            async with _turn(seat.turns, seat.basis.definition.timeout_seconds):
-                return await self._deliver(job, seat)
+            while (turns := seat.turns) is not None:
+                await seat.ready()
+                async with _turn(turns, seat.basis.definition.timeout_seconds):
+                    if turns is seat.turns:  # or the client has changed, and the call queues under its new limit
+                        seat.breaker.admit(job, clock())  # it may have opened meanwhile
+                        return await self._deliver(job, seat)
+            return await self._deliver(job, seat)
         finally:
             seat.leave(job)
 
