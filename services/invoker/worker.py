@@ -136,7 +136,12 @@ class Invoker:
         session = await seat.ready()
         view = self.node.state.clients.get(wake.client)
         if (running and wake.refresh) or view is None or wake.account not in view.catalogues:
-            await session.refresh()
+            try:
+                await session.refresh()
+            except StartFailed:
+                if session is seat.session:
+                    raise
+                session = await seat.ready()  # the upstream had forgotten it, and a new one reads the tools anyway
         if wake.refresh:
             seat.breaker.reset()
         await session.subscriptions.follow(seat.interest)
