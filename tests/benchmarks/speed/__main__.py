@@ -1,0 +1,29 @@
+"""`make bench`: runs the parts that are named, or all, and exits 1 if a target is missed."""
+
+import sys
+
+from mcpyard.services.cli.process import allow_many_files
+from tests.benchmarks.speed import growth, strain, versus
+from tests.benchmarks.speed.report import Report
+
+PARTS = {
+    "versus": versus.run,
+    "size": growth.run_size,
+    "start": growth.run_start,
+    "endurance": strain.run_endurance,
+    "large": strain.run_large_results,
+}
+
+
+def main(names):
+    if unknown := set(names) - set(PARTS):
+        sys.exit(f"There is no benchmark {min(unknown)!r}. Choose from: {', '.join(PARTS)}.")
+    allow_many_files()
+    report = Report()
+    for name in names or PARTS:
+        PARTS[name](report)
+    sys.exit(1 if report.missed else 0)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
