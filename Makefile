@@ -10,7 +10,7 @@ APT = $(if $(filter 0,$(shell id -u)),,sudo) env DEBIAN_FRONTEND=noninteractive 
 apt-install = { command -v apt-get >/dev/null && $(APT) update && $(APT) install $(1); } \
 	|| { echo "Install $(1), then run make again." >&2; exit 2; }
 
-.PHONY: help install run test conformance lint format check-wheel programs
+.PHONY: help install run test conformance bench docs lint format check-wheel programs
 
 help: ## List these targets
 	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/\1|\2/p' Makefile | awk -F'|' '{ printf "make %-12s %s\n", $$1, $$2 }'
@@ -25,6 +25,13 @@ test: install programs ## Run the tests; ARGS go to pytest
 
 conformance: install $(SUITE)/.installed ## Run the official MCP suite through the gateway; ARGS start another stdio server
 	$(BIN)/python -m tests.conformance.run $(SUITE) $(ARGS)
+
+bench: install ## Measure speed and memory beside npm's mcp-proxy; ARGS name parts
+	@command -v npm >/dev/null || $(call apt-install,npm)
+	$(BIN)/python -m tests.benchmarks.speed $(ARGS)
+
+docs: install ## Write the pages that are made from the code
+	$(BIN)/python -m mcpyard.services.control.reference > docs/control-plane.md
 
 lint: install ## Check style, types and the direction of imports
 	$(BIN)/ruff check
