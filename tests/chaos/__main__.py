@@ -1,0 +1,97 @@
+"""Runs a seeded schedule of faults on a cluster that is at work, and checks the history. Exits 1 on any breach."""
+
+import argparse
+import asyncio
+import shutil
+import sys
+import tempfile
+import time
+from collections import Counter
+from contextlib import suppress
+from pathlib import Path
+
+from tests.chaos.checks import breaches
+from tests.chaos.history import History
+from tests.chaos.logs import read_logs
+from tests.chaos.rig import Rig
+from tests.chaos.schedule import DECK, schedule
+from tests.chaos.workload import SEATS, Workload
+from tests.support import Deployment, in_background, until
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="make chaos", description=__doc__)
+    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--faults", type=int, default=len(DECK), help="how many; each takes about three seconds")
+    parser.add_argument("--unfenced", action="store_true", help="break the invokers' fencing, which must be caught")
+    flags = parser.parse_args()
+    if flags.faults < 1:
+        parser.error("--faults must be 1 or more")
+    folder, history = Path(tempfile.mkdtemp(prefix="mcpyard-chaos-")), History()
+    print(f"Seed {flags.seed}, {flags.faults} faults. Unless all is well, the logs stay in {folder}.", flush=True)
+    with Deployment(folder) as deployment:
+        run(deployment, flags, history)
+    if not report(history):
+        (folder / "history.txt").write_text("\n".join(map(str, [*history.commands, *history.calls])))
+        sys.exit(1)
+    shutil.rmtree(folder)
+
+
+def run(deployment, flags, history):
+    rig = Rig(deployment, history.sightings, unfenced=flags.unfenced)
+    workload = Workload(deployment, history, flags.seed)
+    workload.prepare()
+    workload.start()
+    try:
+        inflict(schedule(flags.seed, flags.faults), rig, workload)
+    finally:
+        workload.stop()
+    expect(history, workload.is_served, "service did not come back")
+    expect(history, lambda: len(children(workload)) <= len(SEATS), "there are more children than seats")
+    rig.stop_workers()
+    expect(history, lambda: not children(workload), "children outlived their invokers")
+    history.effects = workload.effects()
+    asyncio.run(read_logs(rig.nats.urls, history))
+
+
+def inflict(faults, rig, workload):
+    began, running = time.monotonic(), []
+    for fault in faults:
+        time.sleep(max(0, began + fault.at - time.monotonic()))
+        print(time.strftime("%H:%M:%S", time.gmtime()), fault, flush=True)
+        running.append(in_background(rig.inflict, fault, workload.effects()))
+    for future in running:
+        future.result()
+    print(f"\n{len(faults)} faults in {time.monotonic() - began:.0f} s")
+
+
+def children(workload):
+    """Those that are alive. The id of one that is not may be another program's by now."""
+    alive = []
+    for pid in workload.roll.read_text().split():
+        with suppress(OSError):
+            if str(workload.roll) in Path(f"/proc/{pid}/cmdline").read_text():
+                alive.append(pid)
+    return alive
+
+
+def expect(history, condition, otherwise):
+    try:
+        until(condition)
+    except AssertionError:
+        history.sightings.append(otherwise)
+
+
+def report(history):
+    for name, attempts in [("commands", history.commands), ("calls", history.calls)]:
+        outcomes = Counter(attempt.outcome for attempt in attempts).most_common()
+        print(f"{len(attempts)} {name}:", ", ".join(f"{count} {outcome}" for outcome, count in outcomes))
+    print(f"{len(history.effects)} side effects, by {len({effect.pid for effect in history.effects})} children\n")
+    found = breaches(history)
+    for check, sentences in found.items():
+        print(f"{len(sentences):4} breaches" if sentences else f"{'holds':>13}", "", check.replace("_", " "))
+        print("".join(f"{'':17}{sentence}\n" for sentence in sentences[:5]), end="")
+    return not any(found.values())
+
+
+main()
