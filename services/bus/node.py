@@ -12,7 +12,9 @@ from mcpyard.services.bus.owners import Owners
 from mcpyard.services.bus.presence import GATEWAY, INVOKER, Presence, new_address
 from mcpyard.services.bus.queries import Queries
 from mcpyard.services.bus.replica import Replica
-from mcpyard.services.bus.store import Store
+from mcpyard.services.bus.restoring import refuse_half_restored
+from mcpyard.services.bus.retention import Retention
+from mcpyard.services.bus.store import RETENTION_DAYS, Store
 from mcpyard.services.settings import NatsSettings
 from mcpyard.services.tasks import Tasks, until
 
@@ -21,7 +23,7 @@ class Node:
     def __init__(self, settings: NatsSettings, kind: str) -> None:
         self.tasks = Tasks()
         self.connection = Connection(settings, kind)
-        self.store = Store(self.connection)
+        self.store = Store(self.connection, settings.retention_days or RETENTION_DAYS)
         self.replica = Replica(self.store.events)
         self.link = Link(self.connection.client, self.tasks, new_address(kind))
         self.queries = Queries(self.link, self.tasks)
@@ -30,12 +32,17 @@ class Node:
         self.call_log = CallLog(self.store.calls, self.link.address)
         self.owners = Owners(self.store, self.presence)
         self.state: State = self.replica.state
+        self._kind = kind
+        self._retention_days = settings.retention_days
         self._joined = False
 
     async def join(self) -> None:
         """Waits for NATS, and returns once the worker is current or has met a commit that it cannot use."""
         await self.connection.open()
         await self.store.ensure()
+        await Retention(self.connection.client, self.store.calls.name).keep_for(self._retention_days)
+        if self._kind == GATEWAY:
+            await refuse_half_restored(self.store)
         await self.link.start()
         self._joined = True
         self.tasks.spawn(self.presence.keep())
@@ -54,6 +61,6 @@ class Node:
 
     async def _take_leave_of_gateways(self) -> None:
         """Work that reached an invoker as it hung up would get no answer, and so an unknown outcome."""
-        if self.link.address.startswith(INVOKER) and self.presence.held:
+        if self._kind == INVOKER and self.presence.held:
             gateways = [address for address in self.presence.roster if address.startswith(GATEWAY)]
             await self.queries.ask(gateways, Leaving("", self.link.address), bool, 1)

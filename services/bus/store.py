@@ -48,7 +48,7 @@ class Bucket:
     async def remove(self, key: str) -> None:
         await self.stream.purge(self._prefix + key)
 
-    async def keys(self, revision: int) -> frozenset[str]:
+    async def keys(self, revision: int = 0) -> frozenset[str]:
         """The keys, from a leader that has seen `revision`. One that was deposed in its sleep answers too."""
         info = await self.stream.info(self._prefix + ">")
         if info.state.last_seq < revision:
