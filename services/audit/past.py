@@ -67,10 +67,14 @@ class Past:
 
     async def position_at(self, at: datetime) -> int:
         """The position before the first commit that is dated after `at`."""
+        return bisect_right(await self.times(), at)
+
+    async def times(self) -> Sequence[datetime]:
+        """When each position had been reached, from 1. These never go backwards."""
         async with self._turn:
             async for position in paced(range(len(self._reached) + 1, len(self._commits) + 1)):
                 self._reached.append(max([self.time_of(position), *self._reached[-1:]]))
-        return bisect_right(self._reached, at)
+        return self._reached
 
     async def _state(self, position: int) -> State:
         if position == self._present.position:

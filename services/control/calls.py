@@ -1,94 +1,98 @@
-"""The call log as people read it: each call with its outcome."""
+"""The query on the call log."""
 
-import contextlib
-from collections.abc import Iterator
-from datetime import datetime
-from typing import TYPE_CHECKING, Annotated, Self
+import asyncio
+import re
+from typing import TYPE_CHECKING, Annotated, Literal
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
-from mcpyard.events.records import AnyRecord, Batch, Denied, Ended, Refused, Started
-from mcpyard.projections.keys import PRINCIPAL_PREFIX
-from mcpyard.services.control.fields import KeyId, Name, about
-from mcpyard.services.control.paging import Listing, Page
+from mcpyard.events.commit import BrokenLog
+from mcpyard.events.refusal import Code, Refusal
+from mcpyard.services.audit.call_pages import Mark, Pager
+from mcpyard.services.audit.calls import CallItem, Filter
+from mcpyard.services.audit.when import FORMS, parse_time
+from mcpyard.services.bus.call_log import LINGER_SECONDS
+from mcpyard.services.control import lookups
+from mcpyard.services.control.command import invalid
+from mcpyard.services.control.fields import KeyId, Name, ToolName, about
+from mcpyard.services.control.paging import Listing
 
 if TYPE_CHECKING:
     from mcpyard.services.control.control import Context
 
-WINDOW = 200  # batches read at a time
+__all__ = ["CallItem", "CallPage", "CallsTail"]
+
+Short = Annotated[str, Meta(max_length=200)]
+Outcome = Literal["ok", "error", "denied", "cancelled", "unknown"]
+
+_CURSOR = re.compile(r"(after|before)-([0-9]{1,18})-([0-9]{1,9})")
 
 
-class CallItem(Struct, kw_only=True):
-    id: str
-    parent: str | None = None
-    at: datetime
-    principal: str
-    key: str | None
-    endpoint: str
-    method: str
-    client: str | None = None
-    account: str | None = None
-    tool: str | None
-    position: int
-    outcome: str
-    code: str | None
-    duration_ms: float | None = None
-    digest: str | None = None
-
-    @classmethod
-    def of(cls, record: Started | Denied | Refused, ended: Ended | None) -> Self:
-        key = record.principal.removeprefix(PRINCIPAL_PREFIX) if record.principal.startswith(PRINCIPAL_PREFIX) else None
-        item = cls(
-            id=record.id,
-            at=record.at,
-            principal=record.principal,
-            key=key,
-            endpoint=record.endpoint,
-            method="control",
-            tool=None,
-            position=record.position,
-            outcome="unknown" if isinstance(record, Started) else "denied",
-            code=None if isinstance(record, Started) else record.code,
-        )
-        if isinstance(record, Refused):
-            item.tool = record.command and f"sys_{record.command}"
-        else:
-            item.parent, item.method, item.digest = record.parent, record.method, record.digest
-            item.client, item.account, item.tool = record.client, record.account, record.tool or record.name
-        if ended is not None:
-            item.outcome, item.code, item.duration_ms = ended.outcome, ended.code, ended.duration_ms
-        return item
+class CallPage(Struct, omit_defaults=True):
+    items: list[CallItem]
+    resume: str  # an `after` for what comes later
+    next_cursor: str | None = None
 
 
 class CallsTail(Listing, kw_only=True):
-    """Show the newest calls and denials, oldest first: who called what, as which account, and how it ended. A call
-    that is still running reads `unknown`.
+    """Show the newest calls, denials and refused commands, oldest first: who called what, as which account, and how
+    it ended. A call that is still running reads `unknown`. `next_cursor` leads further back; a page reads a bounded
+    part of the log, so it may be short or empty and still have one. To see what comes later, give a page's `resume`
+    as `after`.
     """
 
     key: KeyId | None = None
     client: Annotated[Name, about("Only the calls to this client.")] | None = None
+    account: Annotated[Name, about("Only the calls that ran as this account.")] | None = None
+    tool: Annotated[ToolName, about("Only this tool, by its upstream's name or its caller's.")] | None = None
+    endpoint: Annotated[Short, about("Only the calls at this path.")] | None = None
+    method: Annotated[Short, about("An MCP method; `control`; or `sign_in` for counts of failed ones.")] | None = None
+    outcome: Outcome | None = None
+    since: Annotated[Short, about(f"Only from then on: {FORMS}.")] | None = None
+    until: Annotated[Short, about(f"Only up to then: {FORMS}.")] | None = None
+    after: Annotated[Short, about("The `resume` of an earlier page: go forward from there.")] | None = None
 
-    async def run(self, context: "Context") -> Page[CallItem]:
-        stream = context.node.store.calls
-        extent = (await stream.info()).state
-        last = extent.last_seq
-        items: list[CallItem] = []
-        endings: dict[str, Ended] = {}
-        while last >= max(1, extent.first_seq) and len(items) < self.limit:
-            first = max(extent.first_seq, last - WINDOW + 1, 1)
-            async with contextlib.aclosing(stream.read(first, last)) as batches:
-                records = [record async for stored in batches for record in Batch.decode(stored.data).records]
-            items += filter(self._wanted, _newest_first(records, endings))
-            last = first - 1
-        return Page(items[: self.limit][::-1])
+    async def run(self, context: "Context") -> CallPage:
+        if self.key is not None:
+            lookups.key(context.state, self.key)
+        wanted, (forward, mark) = self._filter(), self._start()
+        if self.cursor is None:
+            await asyncio.sleep(2 * LINGER_SECONDS)  # the outcome of a call that has just returned is on its way
+        try:
+            return await self._page(await Pager.open(context.node.store.calls, wanted), forward, mark)
+        except BrokenLog as error:
+            raise Refusal(Code.UNAVAILABLE, f"The call log cannot be read. {error}") from None
 
-    def _wanted(self, item: CallItem) -> bool:
-        return self.key in (None, item.key) and self.client in (None, item.client)
+    async def _page(self, pager: Pager, forward: bool, mark: Mark | None) -> CallPage:
+        if forward and mark is not None:
+            items, later = await pager.after(mark, self.limit)
+            return CallPage(items, _cursor("after", later), _cursor("after", later) if later < pager.end else None)
+        items, earlier = await pager.before(mark or pager.end, self.limit)
+        return CallPage(items, _cursor("after", pager.end), _cursor("before", earlier) if earlier else None)
+
+    def _start(self) -> tuple[bool, Mark | None]:
+        given = self.after if self.cursor is None else self.cursor
+        if given is None:
+            return False, None
+        parts = _CURSOR.fullmatch(given)
+        if parts is None or (self.cursor is None and parts[1] != "after"):
+            name, source = ("after", "resume") if self.cursor is None else ("cursor", "next_cursor")
+            raise invalid(f"`{name}` is not the `{source}` of an earlier page. Leave it out to see the newest.")
+        return parts[1] == "after", Mark(int(parts[2]), int(parts[3]))
+
+    def _filter(self) -> Filter:
+        return Filter(
+            keys=None if self.key is None else frozenset([self.key]),
+            client=self.client,
+            account=self.account,
+            tool=self.tool,
+            endpoint=self.endpoint and self.endpoint.removesuffix("/"),
+            method=self.method,
+            outcome=self.outcome,
+            since=None if self.since is None else parse_time(self.since),
+            until=None if self.until is None else parse_time(self.until),
+        )
 
 
-def _newest_first(records: list[AnyRecord], endings: dict[str, Ended]) -> Iterator[CallItem]:
-    for record in reversed(records):
-        if isinstance(record, Ended):
-            endings[record.id] = record
-        elif isinstance(record, Started | Denied | Refused):
-            yield CallItem.of(record, endings.pop(record.id, None))
+def _cursor(direction: str, mark: Mark) -> str:
+    return f"{direction}-{mark.sequence}-{mark.record}"

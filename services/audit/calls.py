@@ -1,0 +1,141 @@
+"""The call log as people read it: each call with its outcome."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator
+from datetime import datetime
+from typing import Self
+
+from msgspec import Struct
+
+from mcpyard.events.records import AnyRecord, Decided, Denied, Ended, Refused, SignInsFailed, Started
+from mcpyard.projections.keys import PRINCIPAL_PREFIX
+
+CONTROL, SIGN_IN = "control", "sign_in"  # the methods of what is not a call
+LONGEST_QUEUE = 20_000
+
+
+class CallItem(Struct, kw_only=True):
+    id: str
+    parent: str | None = None
+    at: datetime
+    principal: str | None = None
+    key: str | None = None
+    endpoint: str | None = None
+    method: str
+    name: str | None = None  # as the caller gave it
+    step: str | None = None
+    client: str | None = None
+    account: str | None = None
+    tool: str | None = None
+    position: int | None = None
+    outcome: str
+    code: str | None = None
+    denial: str | None = None
+    duration_ms: float | None = None
+    digest: str | None = None
+    count: int = 1
+
+    @classmethod
+    def of(cls, record: Started | Denied | Refused | SignInsFailed, ended: Ended | None = None) -> Self:
+        item = cls(id=record.id, at=record.at, method=SIGN_IN, outcome="denied")
+        if isinstance(record, SignInsFailed):
+            item.code, item.count = "unauthenticated", record.count
+            return item
+        item.principal, item.endpoint, item.position = record.principal, record.endpoint, record.position
+        item.key = key_of(record.principal)
+        if isinstance(record, Refused):
+            item.method, item.code, item.tool = CONTROL, record.code, record.command and f"sys_{record.command}"
+        else:
+            item._describe(record)
+        if ended is not None:
+            item.end(ended)
+        return item
+
+    def end(self, ended: Ended) -> None:
+        self.outcome, self.code, self.duration_ms = ended.outcome, ended.code, ended.duration_ms
+
+    def _describe(self, record: Decided) -> None:
+        self.parent, self.step, self.method, self.name = record.parent, record.step, record.method, record.name
+        self.client, self.account, self.tool = record.client, record.account, record.tool or record.name
+        self.digest = record.digest
+        if isinstance(record, Denied):
+            self.code, self.denial = record.code, record.denial
+        else:
+            self.outcome = "unknown"
+
+
+class Filter(Struct, frozen=True, kw_only=True):
+    keys: frozenset[str] | None = None
+    client: str | None = None
+    account: str | None = None
+    tool: str | None = None
+    endpoint: str | None = None
+    method: str | None = None
+    outcome: str | None = None
+    since: datetime | None = None
+    until: datetime | None = None
+
+    def may_pass(self, item: CallItem) -> bool:
+        """All but the outcome, which may not be known yet. Failed sign-ins show only when they are asked for."""
+        return (
+            (self.keys is None or item.key in self.keys)
+            and self.client in (None, item.client)
+            and self.account in (None, item.account)
+            and self.tool in (None, item.tool, item.name)
+            and self.endpoint in (None, item.endpoint)
+            and (item.method != SIGN_IN if self.method is None else item.method == self.method)
+            and (self.since is None or item.at >= self.since)
+            and (self.until is None or item.at <= self.until)
+        )
+
+    def passes_outcome(self, item: CallItem) -> bool:
+        return self.outcome in (None, item.outcome)
+
+
+class Joiner:
+    """Gives each call its outcome as the records go by, in the order in which the calls began.
+
+    A call that is still open when `patience` later ones wait behind it steps aside, and comes when it ends.
+    """
+
+    def __init__(self, wanted: Filter, patience: int = LONGEST_QUEUE) -> None:
+        self._wanted, self._patience = wanted, patience
+        self._queue: deque[CallItem] = deque()
+        self._open: dict[str, CallItem] = {}
+        self._aside: dict[str, CallItem] = {}
+
+    def feed(self, records: Iterable[AnyRecord]) -> list[CallItem]:
+        ready = []
+        for record in records:
+            if not isinstance(record, Ended):
+                self._begin(CallItem.of(record), isinstance(record, Started))
+            elif (item := self._open.pop(record.id, None)) is not None:
+                item.end(record)
+            elif (item := self._aside.pop(record.id, None)) is not None:
+                item.end(record)
+                ready.append(item)
+        return list(filter(self._wanted.passes_outcome, [*ready, *self._due()]))
+
+    def rest(self) -> list[CallItem]:
+        """What is left when the records end. A call with no end reads `unknown`."""
+        return list(filter(self._wanted.passes_outcome, [*self._aside.values(), *self._queue]))
+
+    def _begin(self, item: CallItem, running: bool) -> None:
+        if self._wanted.may_pass(item):
+            self._queue.append(item)
+            if running:
+                self._open[item.id] = item
+
+    def _due(self) -> Iterator[CallItem]:
+        while self._queue:
+            item = self._queue[0]
+            if self._open.get(item.id) is not item:
+                yield self._queue.popleft()
+            elif len(self._queue) > self._patience:
+                self._aside[item.id] = self._open.pop(self._queue.popleft().id)
+            else:
+                return
+
+
+def key_of(principal: str) -> str | None:
+    return principal.removeprefix(PRINCIPAL_PREFIX) if principal.startswith(PRINCIPAL_PREFIX) else None

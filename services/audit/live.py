@@ -1,0 +1,81 @@
+"""Both logs in NATS, up to where they ended when they were opened. This only reads."""
+
+import contextlib
+from collections.abc import AsyncIterator
+
+from mcpyard.services.audit.logs import Header, Item, Meter, broken, no_meter
+from mcpyard.services.bus.connection import BusError, Connection
+from mcpyard.services.bus.retention import Retention
+from mcpyard.services.bus.store import Store
+from mcpyard.services.bus.streams import Stream
+from mcpyard.services.tasks import now
+
+ITEMS_AT_A_TIME = 256
+
+
+class LiveLogs:
+    def __init__(self, store: Store, header: Header, calls: range, meter: Meter) -> None:
+        self.store, self.header = store, header
+        self.calls = calls  # the sequences of the batches
+        self._meter = meter
+        self._read = 0
+
+    @classmethod
+    async def open(cls, connection: Connection, meter: Meter = no_meter) -> "LiveLogs":
+        """Takes the call log's end first, so that every call's position is among the commits."""
+        store = Store(connection)
+        calls = await sequences(store.calls)
+        position = (await store.events.info()).state.last_seq
+        retention = await Retention(connection.client, store.calls.name).seconds()
+        return cls(store, Header(at=now(), position=position, retention_seconds=retention), calls, meter)
+
+    async def commits(self) -> AsyncIterator[Item]:
+        async for item in commits_of(self.store.events, 1, self.header.position):
+            yield item
+            self._count()
+
+    async def batches(self) -> AsyncIterator[Item]:
+        expected, begun = self.calls.start, False
+        async with contextlib.aclosing(self.store.calls.read(self.calls.start, self.calls.stop - 1)) as messages:
+            async for stored in messages:
+                if stored.seq != expected:
+                    await self._require_expired(expected, stored.seq, begun)
+                expected, begun = stored.seq + 1, True
+                yield Item(place_of_batch(stored.seq), stored.data)
+                self._count()
+        if expected < self.calls.stop:
+            await self._require_expired(expected, self.calls.stop, begun)
+
+    async def skip_batches(self) -> None:
+        """Nothing depends on them."""
+
+    def _count(self) -> None:
+        self._read += 1
+        if self._read % ITEMS_AT_A_TIME == 0:
+            self._meter(self._read, self.header.position + len(self.calls))
+
+    async def _require_expired(self, first: int, following: int, begun: bool) -> None:
+        if (await sequences(self.store.calls)).start < following:
+            raise broken(place_of_batch(first), "The batch was removed, and not by retention.")
+        if begun:
+            raise BusError("retention removed records of the call log faster than they were read")
+
+
+async def commits_of(events: Stream, first: int, last: int) -> AsyncIterator[Item]:
+    async with contextlib.aclosing(events.read(first, last)) as messages:
+        async for stored in messages:
+            if stored.seq != first:
+                break
+            yield Item(f"position {first} of the event log", stored.data)
+            first += 1
+    if first <= last:
+        raise broken(f"position {first} of the event log", "The commit was removed.")
+
+
+async def sequences(stream: Stream) -> range:
+    extent = (await stream.info()).state
+    return range(max(1, extent.first_seq), extent.last_seq + 1)
+
+
+def place_of_batch(sequence: int) -> str:
+    return f"sequence {sequence} of the call log"

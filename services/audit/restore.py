@@ -1,0 +1,80 @@
+"""Loads an export into empty logs, byte for byte, so that heads that were kept still verify."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable
+
+from mcpyard.events.commit import BrokenLog
+from mcpyard.events.refusal import Code, Refusal
+from mcpyard.services.audit.export_file import ExportFile
+from mcpyard.services.audit.logs import Item, batch_in
+from mcpyard.services.bus.restoring import Restoring, note_restore, unfinished_restore
+from mcpyard.services.bus.store import CALLS_SUBJECT, EVENTS_SUBJECT, LEASE_SECONDS, Store
+from mcpyard.services.bus.streams import Stream
+
+WINDOW_MESSAGES, WINDOW_BYTES = 32, 2 << 20  # sent before their answers are awaited
+
+_START_AFRESH = "Restore into a new NATS, or a new --data folder."
+
+
+async def restore(store: Store, export: ExportFile, link: str) -> None:
+    """`link` is the last of the file, which has been verified whole. Goes on from where an earlier try stopped."""
+    await store.ensure()
+    restoring = await _begin(store, link)
+    await _fill(store.events, 0, export.commits(), lambda _: EVENTS_SUBJECT)
+    await _fill(store.calls, restoring.calls_after, export.batches(), _subject_of)
+    if export.link != link:
+        raise BrokenLog(f"The file changed while it was being loaded. {_START_AFRESH}")
+    await note_restore(store, None)
+
+
+async def _begin(store: Store, link: str) -> Restoring:
+    unfinished = await unfinished_restore(store)
+    events, calls = (await store.events.info()).state, (await store.calls.info()).state
+    if events.last_seq or calls.messages:
+        if unfinished is None:
+            held = f"{events.last_seq} commits and {calls.messages} batches of calls"
+            raise Refusal(Code.CONFLICT, f"The logs already hold {held}, and nothing was changed. {_START_AFRESH}")
+        if unfinished.export != link:
+            cause = "The logs hold part of another export. Give that file again to finish, or else:"
+            raise Refusal(Code.CONFLICT, f"{cause} {_START_AFRESH}")
+        return unfinished
+    if workers := await store.leases.keys():
+        fix = f"Stop all workers, and try again; one that was killed counts for {LEASE_SECONDS} s more."
+        raise Refusal(Code.CONFLICT, f"The worker {min(workers)} is running, and nothing was changed. {fix}")
+    restoring = Restoring(link, calls.last_seq)
+    await note_restore(store, restoring)
+    return restoring
+
+
+async def _fill(stream: Stream, sequence: int, items: AsyncIterator[Item], subject: Callable[[Item], str]) -> None:
+    """Each message names the sequence before it, so none can land twice, out of order, or after a stranger's."""
+    end = (await stream.info()).state.last_seq
+    last = await stream.get(end) if end > sequence else None
+    window: list[tuple[str, bytes, int]] = []
+    async for item in items:
+        sequence += 1
+        if sequence == end and last is not None and last.data != item.stored:
+            raise _written_to()
+        if sequence > end:
+            window.append((subject(item), item.stored, sequence - 1))
+        if len(window) == WINDOW_MESSAGES or sum(len(data) for _, data, _ in window) > WINDOW_BYTES:
+            await _send(stream, window)
+    await _send(stream, window)
+    if sequence < end:
+        raise _written_to()
+
+
+async def _send(stream: Stream, window: list[tuple[str, bytes, int]]) -> None:
+    sent = (stream.publish(to, data, {"Nats-Expected-Last-Sequence": str(last)}) for to, data, last in window)
+    for answer in await asyncio.gather(*sent, return_exceptions=True):
+        if isinstance(answer, BaseException):
+            raise answer
+    window.clear()
+
+
+def _subject_of(item: Item) -> str:
+    return f"{CALLS_SUBJECT}.{batch_in(item).writer}"
+
+
+def _written_to() -> Refusal:
+    return Refusal(Code.CONFLICT, f"Something else has written to the logs since the restore began. {_START_AFRESH}")
