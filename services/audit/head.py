@@ -63,7 +63,7 @@ class Head:
 
 class HeadMaker:
     def __init__(self, retention_seconds: float) -> None:
-        self._head = Head(retention=math.ceil(retention_seconds))
+        self._head = Head(retention=max(1, int(retention_seconds)) if retention_seconds else 0)
         self._order = hashlib.sha256()
 
     def add(self, number: int, hash: str, time: float) -> None:

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import AsyncIterator
 
-from mcpyard.services.audit.logs import Header, Item, Meter, broken, no_meter
+from mcpyard.services.audit.logs import Header, History, Item, Meter, broken, no_meter
 from mcpyard.services.bus.connection import BusError, Connection
 from mcpyard.services.bus.retention import Retention
 from mcpyard.services.bus.store import Store
@@ -16,9 +16,9 @@ ITEMS_AT_A_TIME = 256
 class LiveLogs:
     def __init__(self, store: Store, header: Header, calls: range, meter: Meter) -> None:
         self.store, self.header = store, header
-        self.calls = calls  # the sequences of the batches
+        self.calls = calls  # the sequences of the batches that are yet to be read
         self._meter = meter
-        self._read = 0
+        self._read, self._total = 0, header.position + len(calls)
 
     @classmethod
     async def open(cls, connection: Connection, meter: Meter = no_meter) -> "LiveLogs":
@@ -30,21 +30,27 @@ class LiveLogs:
         return cls(store, Header(at=now(), position=position, retention_seconds=retention), calls, meter)
 
     async def commits(self) -> AsyncIterator[Item]:
-        async for item in commits_of(self.store.events, 1, self.header.position):
+        async for item in _commits(self.store.events, 1, self.header.position):
             yield item
             self._count()
 
     async def batches(self) -> AsyncIterator[Item]:
-        expected, begun = self.calls.start, False
+        begun = False
         async with contextlib.aclosing(self.store.calls.read(self.calls.start, self.calls.stop - 1)) as messages:
             async for stored in messages:
-                if stored.seq != expected:
-                    await self._require_expired(expected, stored.seq, begun)
-                expected, begun = stored.seq + 1, True
+                await self._skip_to(stored.seq, begun)
+                self.calls, begun = self.calls[1:], True
                 yield Item(place_of_batch(stored.seq), stored.data)
                 self._count()
-        if expected < self.calls.stop:
-            await self._require_expired(expected, self.calls.stop, begun)
+        await self._skip_to(self.calls.stop, begun)
+
+    async def read_on(self, history: History) -> None:
+        """Moves both ends to the present: `history` gets the new commits, and `batches` will give the new batches."""
+        stop = (await sequences(self.store.calls)).stop
+        position = (await self.store.events.info()).state.last_seq
+        async for item in _commits(self.store.events, len(history.commits) + 1, position):
+            history.add(item)
+        self.calls = range(self.calls.start, max(stop, self.calls.start))
 
     async def skip_batches(self) -> None:
         """Nothing depends on them."""
@@ -52,16 +58,19 @@ class LiveLogs:
     def _count(self) -> None:
         self._read += 1
         if self._read % ITEMS_AT_A_TIME == 0:
-            self._meter(self._read, self.header.position + len(self.calls))
+            self._meter(self._read, self._total)
 
-    async def _require_expired(self, first: int, following: int, begun: bool) -> None:
-        if (await sequences(self.store.calls)).start < following:
-            raise broken(place_of_batch(first), "The batch was removed, and not by retention.")
+    async def _skip_to(self, sequence: int, begun: bool) -> None:
+        if sequence <= self.calls.start:
+            return
+        if (await sequences(self.store.calls)).start < sequence:
+            raise broken(place_of_batch(self.calls.start), "The batch was removed, and not by retention.")
         if begun:
             raise BusError("retention removed records of the call log faster than they were read")
+        self.calls = range(sequence, self.calls.stop)
 
 
-async def commits_of(events: Stream, first: int, last: int) -> AsyncIterator[Item]:
+async def _commits(events: Stream, first: int, last: int) -> AsyncIterator[Item]:
     async with contextlib.aclosing(events.read(first, last)) as messages:
         async for stored in messages:
             if stored.seq != first:

@@ -1,0 +1,1 @@
+"""`mcpyard audit` and `mcpyard restore`."""

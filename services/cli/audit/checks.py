@@ -1,0 +1,70 @@
+"""`export`, `verify` and `replay`: the commands that read both logs whole."""
+
+import sys
+from pathlib import Path
+
+from msgspec.structs import asdict
+
+from mcpyard.events.commit import BrokenLog
+from mcpyard.services.audit import export as exporting
+from mcpyard.services.audit import replay as replaying
+from mcpyard.services.audit import verify as verifying
+from mcpyard.services.audit.head import Head, HeadCheck
+from mcpyard.services.audit.past import paced
+from mcpyard.services.cli.audit.output import Form, Report, as_json
+from mcpyard.services.cli.audit.sources import STANDARD, Source
+from mcpyard.services.cli.errors import CommandError
+
+_KEEP = "Keep this head where the admins cannot change it, and give it to `mcpyard audit verify --head` later:"
+
+
+async def export(source: Source, path: Path, json: bool) -> None:
+    async with source.open("Exporting") as logs:
+        if path == STANDARD:
+            verified = await exporting.export(logs, sys.stdout.buffer)
+        else:
+            verified = await exporting.export_to(logs, path)
+    said = as_json(verified) if json else f"Exported {counts_of(verified)}.\n{_KEEP}\n{verified.head}"
+    print(said, file=sys.stderr if path == STANDARD else sys.stdout)
+
+
+async def verify(source: Source, head: str | None, retention_days: float | None, json: bool) -> None:
+    try:
+        check = None if head is None else HeadCheck(Head.parse(head), retention_days and retention_days * 86_400)
+        async with source.open("Verifying") as logs:
+            verified = await verifying.verify(logs, check)
+    except BrokenLog as error:
+        if json:
+            print(as_json({"ok": False, "position": None, "head": None, "problem": str(error)}))
+        raise
+    if json:
+        print(as_json(verified))
+        return
+    print(f"Both logs are sound: {counts_of(verified)}.")
+    if check is not None:
+        gone = f", but for {check.expired:,} batches of calls that retention has removed" if check.expired else ""
+        print(f"Nothing up to the given head was changed or cut{gone}.")
+    print(_KEEP, verified.head, sep="\n")
+
+
+async def replay(source: Source, form: Form) -> None:
+    try:
+        async with source.open("Replaying") as logs:
+            result = await replaying.replay(logs)
+    except BrokenLog as error:
+        if form == Form.JSON:
+            print(as_json({"ok": False, "problem": str(error)}))
+        raise
+    if form == Form.JSON:
+        print(as_json(result))
+    else:
+        report = Report(form, replaying.Mismatch.__struct_fields__)
+        agreed = f"All {result.calls:,} calls and denials are decided again as they were recorded."
+        await report.write(paced(map(asdict, result.mismatches)), agreed)
+    if result.mismatches:
+        shown = f" The first {len(result.mismatches):,} are shown." * (result.mismatch_count > len(result.mismatches))
+        raise CommandError(f"{result.mismatch_count:,} of {result.calls:,} records differ from the decision.{shown}")
+
+
+def counts_of(verified: verifying.Verified) -> str:
+    return f"{verified.position:,} commits, and {verified.calls:,} calls and denials"

@@ -1,0 +1,170 @@
+"""`tail` and `calls`: the two logs as people read them."""
+
+import asyncio
+import contextlib
+import sys
+from collections import deque
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+from typing import Any
+
+from msgspec.structs import asdict
+
+from mcpyard.events.commit import Commit
+from mcpyard.events.refusal import Code, Refusal
+from mcpyard.projections.state import State
+from mcpyard.services.audit.call_pages import Mark, Pager
+from mcpyard.services.audit.calls import CallItem, Filter, Joiner
+from mcpyard.services.audit.live import LiveLogs
+from mcpyard.services.audit.logs import History, Logs, batch_in
+from mcpyard.services.audit.when import parse_time
+from mcpyard.services.bus.connection import BusError
+from mcpyard.services.cli.audit.output import Form, Report, Row
+from mcpyard.services.cli.audit.sources import Source
+from mcpyard.services.control.history import CommitItem
+from mcpyard.services.settings import SettingsError
+
+NEWEST = 20
+POLL_SECONDS = 0.25
+
+_COMMIT = ("position", "at", "actor", "label", "command", "events")
+_CALL = ("at", "caller", "endpoint", "what", "client", "account", "outcome", "code", "duration_ms", "position")
+
+
+@dataclass(frozen=True)
+class CallQuery:
+    exact: dict[str, Any]  # fields of a Filter
+    key: str | None
+    since: str | None
+    until: str | None
+    limit: int | None
+
+    def filter(self, state: State) -> Filter:
+        keys = None
+        if self.key is not None:
+            keys = frozenset(key.id for key in state.keys.values() if self.key in (key.id, key.grant.label))
+            if not keys:  # not quoted back: it may be a secret given by mistake
+                raise Refusal(Code.NOT_FOUND, "No key has this id or label. `mcpyard audit state` lists them.")
+        since, until = (None if text is None else parse_time(text) for text in (self.since, self.until))
+        return Filter(keys=keys, since=since, until=until, **self.exact)
+
+
+async def tail(source: Source, after: int | None, limit: int | None, follow: bool, form: Form) -> None:
+    async with _opened(source, follow) as logs:
+        history = await History.of(logs)
+        await logs.skip_batches()
+        limit = limit or (NEWEST if after is None else len(history.commits))
+        start = max(after or 0, len(history.commits) - limit)
+        rows = _commit_rows(history, start, logs if follow and isinstance(logs, LiveLogs) else None, form)
+        await Report(form, _COMMIT, follow=follow).write(rows, "No changes.")
+
+
+async def calls(source: Source, query: CallQuery, follow: bool, form: Form) -> None:
+    async with _opened(source, follow) as logs:
+        history = await History.of(logs)
+        wanted = query.filter(history.state)
+        if not isinstance(logs, LiveLogs):
+            items = _newest(_all(logs, wanted), query.limit) if query.limit else _all(logs, wanted)
+        elif follow:
+            items = _following(logs, history, wanted, query.limit or NEWEST)
+        else:
+            items = await _live(logs, wanted, query.limit)
+        rows = (item and _call_row(item, history.state, form) async for item in items)
+        await Report(form, _CALL, (*CallItem.__struct_fields__, "label"), follow=follow).write(rows, "No such calls.")
+
+
+def _opened(source: Source, follow: bool) -> contextlib.AbstractAsyncContextManager[Logs]:
+    if follow and source.file is not None:
+        raise SettingsError("An export does not grow, so it cannot be followed. Drop --follow or --file.")
+    return source.open("Reading", bar=not (follow or sys.stdout.isatty()))  # a bar would cut across the rows
+
+
+async def _commit_rows(history: History, start: int, live: LiveLogs | None, form: Form) -> AsyncIterator[Row | None]:
+    while True:
+        for stored in history.commits[start:]:
+            commit = CommitItem.of(Commit.decode(stored))
+            row = asdict(commit) | {"label": _label(history.state, commit.actor)}
+            yield row if form == Form.JSON else row | {"events": _in_brief(commit)}
+        if live is None:
+            return
+        yield None
+        start = max(start, len(history.commits))
+        await asyncio.sleep(POLL_SECONDS)
+        with contextlib.suppress(BusError):  # NATS comes back, and nothing is missed
+            await live.read_on(history)
+
+
+def _in_brief(commit: CommitItem) -> list[str]:
+    documents = sum(event.aggregate.startswith("document/") for event in commit.events)
+    said = [
+        " ".join([event.topic, event.aggregate.partition("/")[2], *_subjects(event.data)])
+        for event in commit.events
+        if not event.aggregate.startswith("document/")
+    ]
+    return said + [f"{documents} definitions"] * bool(documents)
+
+
+def _subjects(data: Row) -> list[str]:
+    fields = data | data.get("grant", {})
+    return [f"{name}={fields[name]}" for name in ("label", "account", "tool", "enabled", "sensitive") if name in fields]
+
+
+async def _all(logs: Logs, wanted: Filter) -> AsyncIterator[CallItem | None]:
+    joiner = Joiner(wanted)
+    async for stored in logs.batches():
+        for item in joiner.feed(batch_in(stored).records):
+            yield item
+    for item in joiner.rest():
+        yield item
+
+
+async def _newest(items: AsyncIterator[CallItem | None], limit: int) -> AsyncIterator[CallItem | None]:
+    kept: deque[CallItem | None] = deque(maxlen=min(limit, sys.maxsize))
+    async for item in items:
+        kept.append(item)
+    for item in kept:
+        yield item
+
+
+async def _live(logs: LiveLogs, wanted: Filter, limit: int | None) -> AsyncIterator[CallItem | None]:
+    """Skips the start of the log where it can, since that may be months long."""
+    start = await _start_of(logs, wanted, limit)
+    logs.calls = range(start, logs.calls.stop)
+    return _newest(_all(logs, wanted), limit) if limit else _all(logs, wanted)
+
+
+async def _start_of(logs: LiveLogs, wanted: Filter, limit: int | None) -> int:
+    pager = Pager(logs.store.calls, logs.calls, wanted, budget=sys.maxsize)
+    mark: Mark | None = (await pager.before(pager.end, limit))[1] if limit else None
+    return mark.sequence if mark else (await pager.span()).start
+
+
+async def _following(logs: LiveLogs, history: History, wanted: Filter, limit: int) -> AsyncIterator[CallItem | None]:
+    """A call is shown when it ends."""
+    joiner, kept = Joiner(wanted, patience=0), deque[CallItem](maxlen=min(limit, sys.maxsize))
+    logs.calls = range(await _start_of(logs, wanted, limit), logs.calls.stop)
+    async for stored in logs.batches():
+        kept += joiner.feed(batch_in(stored).records)
+    for item in kept:
+        yield item
+    while True:
+        yield None
+        await asyncio.sleep(POLL_SECONDS)
+        with contextlib.suppress(BusError):
+            await logs.read_on(history)
+            async for stored in logs.batches():
+                for item in joiner.feed(batch_in(stored).records):
+                    yield item
+
+
+def _call_row(item: CallItem, state: State, form: Form) -> Row:
+    row = asdict(item) | {"label": _label(state, item.principal or "")}
+    if form != Form.TABLE:
+        return row
+    what = item.tool or (item.method if item.principal else f"{item.count} failed sign-ins")
+    return row | {"caller": row["label"] or item.principal, "what": what}
+
+
+def _label(state: State, principal: str) -> str | None:
+    key = state.keys.of_principal(principal)
+    return key.grant.label if key else None
