@@ -38,7 +38,7 @@ async def _begin(store: Store, link: str) -> Restoring:
             cause = "The logs hold part of another export. Give that file again to finish, or else:"
             raise Refusal(Code.CONFLICT, f"{cause} {_START_AFRESH}")
         return unfinished
-    if workers := await store.leases.keys():
+    if workers := await store.leases.keys(0):
         fix = f"Stop all workers, and try again; one that was killed counts for {LEASE_SECONDS} s more."
         raise Refusal(Code.CONFLICT, f"The worker {min(workers)} is running, and nothing was changed. {fix}")
     restoring = Restoring(link, calls.last_seq)

@@ -35,7 +35,9 @@ def lines(moment: Moment) -> Iterator[Line]:
     state = moment.state
     for name, client in sorted(state.clients.items()):
         fields, definition = _client(client), client.definition
-        marked = _named({kind: fields[kind] for kind in ("accounts", "disabled_tools", "sensitive_tools", "held_tools")})
+        marked = _named(
+            {kind: fields[kind] for kind in ("accounts", "disabled_tools", "sensitive_tools", "held_tools")}
+        )
         upstream = definition.url or " ".join([definition.command or "", *definition.args])
         yield Line("client", name, "enabled" if client.enabled else "disabled", "; ".join([upstream, *marked]))
     for name, bundle in sorted(state.bundles.items()):

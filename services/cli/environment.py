@@ -12,7 +12,9 @@ SECRET_KEY = "MCPYARD_SECRET_KEY"
 NATS_URL = "MCPYARD_NATS_URL"
 NATS_USER = "MCPYARD_NATS_USER"
 NATS_PASSWORD = "MCPYARD_NATS_PASSWORD"
+RETENTION_DAYS = "MCPYARD_RETENTION_DAYS"
 
+LONGEST_RETENTION = 36_500
 SHORTEST_SECRET = 32
 _MAKE_ONE = "`openssl rand -hex 32` makes a good one"
 _ORIGIN = re.compile(r"[a-z][a-z0-9+.-]*://([a-z0-9._-]+|\[[0-9a-f:]+\])(:\d+)?")
@@ -68,7 +70,8 @@ def nats() -> NatsSettings:
     cert, key = _file("MCPYARD_NATS_CERT"), _file("MCPYARD_NATS_KEY")
     if (cert is None) != (key is None):
         raise SettingsError("MCPYARD_NATS_CERT and MCPYARD_NATS_KEY go together. Set both or neither.")
-    return NatsSettings(urls=urls, user=user, password=password, ca=_file("MCPYARD_NATS_CA"), cert=cert, key=key)
+    ca, days = _file("MCPYARD_NATS_CA"), _retention_days()
+    return NatsSettings(urls=urls, user=user, password=password, ca=ca, cert=cert, key=key, retention_days=days)
 
 
 def origins(text: str) -> frozenset[str]:
@@ -81,6 +84,16 @@ def origins(text: str) -> frozenset[str]:
                 "Name each in full, with a scheme and no path, as in https://app.example.com."
             )
     return frozenset(found)
+
+
+def _retention_days() -> float | None:
+    if not (text := os.environ.get(RETENTION_DAYS, "").strip()):
+        return None
+    if not (re.fullmatch(r"[0-9]*\.?[0-9]+", text) and 1 / 86_400 <= float(text) <= LONGEST_RETENTION):
+        raise SettingsError(
+            f"{RETENTION_DAYS} must be a number of days above 0 and up to {LONGEST_RETENTION}, as in 90."
+        )
+    return float(text)
 
 
 def _items(text: str) -> tuple[str, ...]:

@@ -157,7 +157,9 @@ def calls(
 @commands.command()
 def restore(
     file: Annotated[Path, typer.Argument(metavar="FILE", help="An export.")],
-    head: Annotated[str | None, typer.Option(metavar="HASH", help="Refuse a file that fails against this head.")] = None,
+    head: Annotated[
+        str | None, typer.Option(metavar="HASH", help="Refuse a file that fails against this head.")
+    ] = None,
     data: options.Data = None,
 ) -> None:
     """Load an export into an empty cluster, or into a new data folder for `up`.

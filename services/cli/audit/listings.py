@@ -69,7 +69,7 @@ async def calls(source: Source, query: CallQuery, follow: bool, form: Form) -> N
             items = _following(logs, history, wanted, query.limit or NEWEST)
         else:
             items = await _live(logs, wanted, query.limit)
-        rows = (item and _call_row(item, history.state, form) async for item in items)
+        rows = (None if item is None else _call_row(item, history.state, form) async for item in items)
         await Report(form, _CALL, (*CallItem.__struct_fields__, "label"), follow=follow).write(rows, "No such calls.")
 
 

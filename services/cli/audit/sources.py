@@ -69,7 +69,7 @@ def names_a_cluster(data: Path | None) -> bool:
 @contextmanager
 def opened_export(path: Path, meter: Meter) -> Iterator[ExportFile]:
     try:
-        file = open(0 if path == STANDARD else path, "rb")  # noqa: SIM115 - only its opening is a matter of usage
+        file = sys.stdin.buffer if path == STANDARD else path.open("rb")
     except OSError as error:
         raise SettingsError(f"Cannot read {path}: {error.strerror}. Give the path of an export.") from None
     with file:

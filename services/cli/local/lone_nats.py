@@ -30,7 +30,7 @@ def lone_nats(folder: DataFolder) -> Iterator[NatsSettings]:
             _wait_for(server, port)
             yield NatsSettings(urls=(url,), user=user, password=password)
         finally:
-            server.stop(_STOP_SECONDS)
+            _stop(server)
 
 
 def _wait_for(server: Part, port: int) -> None:
@@ -40,3 +40,11 @@ def _wait_for(server: Part, port: int) -> None:
                 return
         time.sleep(0.02)
     raise CommandError(f"The NATS server {server.fate()}: {server.last_words()}")
+
+
+def _stop(server: Part) -> None:
+    server.ask_to_stop()
+    end = time.monotonic() + _STOP_SECONDS
+    while server.status is None and time.monotonic() < end:
+        time.sleep(0.02)
+    server.kill()

@@ -92,16 +92,18 @@ def _describe(settings: UpSettings, token_file: Path | None) -> RunningUp:
     )
 
 
-def _nats(program: Path, up: RunningUp, folder: DataFolder) -> Recipe:
-    config = _NATS_CONFIG.format(
-        address=up.nats_url.removeprefix("nats://"),
-        user=up.nats_user,
-        password=up.nats_password,
-        store=json.dumps(str(folder.nats_store), ensure_ascii=False),
-    )
+def nats_command(program: Path, folder: DataFolder, url: str, user: str, password: str) -> list[str | Path]:
+    """Writes the configuration that the command names."""
+    store = json.dumps(str(folder.nats_store), ensure_ascii=False)
+    config = _NATS_CONFIG.format(address=url.removeprefix("nats://"), user=user, password=password, store=store)
     write_private(folder.nats_config, config)
+    return [program, "--config", folder.nats_config]
+
+
+def _nats(program: Path, up: RunningUp, folder: DataFolder) -> Recipe:
+    command = nats_command(program, folder, up.nats_url, up.nats_user, up.nats_password)
     # One thread serves two workers with room to spare, and waking more of them costs a fifth of its time.
-    return Recipe("NATS server", [program, "--config", folder.nats_config], {"GOMAXPROCS": "1"}, _WIND_DOWN_SECONDS)
+    return Recipe("NATS server", command, {"GOMAXPROCS": "1"}, _WIND_DOWN_SECONDS)
 
 
 def _worker_environment(up: RunningUp, secret_keys: str) -> dict[str, str]:
