@@ -1,0 +1,1 @@
+"""The web pages at /console: the read models at any position, and forms over the table of commands."""

@@ -1,0 +1,81 @@
+"""What a browser keeps for the console. It is all sealed, so any worker can read it and none stores anything."""
+
+import hmac
+import secrets
+from datetime import datetime, timedelta
+
+from msgspec import Struct, json
+from starlette.requests import Request
+from starlette.responses import Response
+
+from mcpyard.services.console.entry import PATH
+from mcpyard.services.control.actor import ADMIN
+from mcpyard.services.sealing import Sealer, Unsealable
+from mcpyard.services.settings import GatewaySettings
+from mcpyard.services.tasks import now
+
+PASS_COOKIE, NOTICE_COOKIE = "mcpyard_console", "mcpyard_notice"
+LIFETIME = timedelta(hours=12)
+NOTICE_SECONDS = 60
+LONGEST_NOTICE = 400  # characters; a cookie may have 4 KiB
+
+
+class Pass(Struct, frozen=True):
+    """Says who signed in. What they may do is looked up at each request, so it ends with their key or role."""
+
+    principal: str
+    expires_at: datetime
+    form_token: str  # each form repeats it, which a page of another origin cannot
+    stamp: str
+
+
+class Notice(Struct, frozen=True):
+    """How an action went, for the page that follows it."""
+
+    text: str
+    good: bool = True
+
+
+class Cookies:
+    def __init__(self, settings: GatewaySettings) -> None:
+        self.sealer = Sealer(settings.secret_keys, "console")
+        self._admin_token = settings.admin_token or ""
+
+    def sign_in(self, request: Request, response: Response, principal: str) -> None:
+        token = secrets.token_urlsafe(24)
+        issued = Pass(principal, now() + LIFETIME, token, self._stamp(principal, token))
+        self._set(request, response, PASS_COOKIE, issued, round(LIFETIME.total_seconds()))
+
+    def pass_of(self, request: Request) -> Pass | None:
+        if (opened := self._open(request, PASS_COOKIE)) is None:
+            return None
+        found = json.decode(opened, type=Pass)
+        stamped = hmac.compare_digest(found.stamp, self._stamp(found.principal, found.form_token))
+        return found if stamped and now() < found.expires_at else None
+
+    def notify(self, request: Request, response: Response, notice: Notice) -> None:
+        self._set(request, response, NOTICE_COOKIE, Notice(notice.text[:LONGEST_NOTICE], notice.good), NOTICE_SECONDS)
+
+    def notice_of(self, request: Request) -> Notice | None:
+        opened = self._open(request, NOTICE_COOKIE)
+        return None if opened is None else json.decode(opened, type=Notice)
+
+    def _stamp(self, principal: str, token: str) -> str:
+        """Ties the admin's pass to the admin token of the day, without holding it."""
+        secret = self._admin_token.encode() if principal == ADMIN else b""
+        return hmac.digest(secret, token.encode(), "sha256").hex()
+
+    def _set(self, request: Request, response: Response, name: str, value: Struct, seconds: int) -> None:
+        sealed = self.sealer.seal(json.encode(value), name)
+        secure = request.headers.get("origin", "").startswith("https:")  # TLS ends at a proxy, but the browser knows
+        response.set_cookie(name, sealed, seconds, path=PATH, secure=secure, httponly=True, samesite="lax")
+
+    def _open(self, request: Request, name: str) -> bytes | None:
+        try:
+            return self.sealer.open(request.cookies.get(name, ""), name)
+        except Unsealable:
+            return None
+
+
+def forget(response: Response, name: str) -> None:
+    response.delete_cookie(name, path=PATH)

@@ -1,0 +1,88 @@
+"""The matrix of keys against tools. Each cell is the access decision's own answer."""
+
+from collections.abc import Iterator
+from itertools import groupby
+from operator import attrgetter
+from typing import NamedTuple
+
+from mcpyard.projections import access
+from mcpyard.projections.access import BUNDLE_PATH, CLIENT_PATH
+from mcpyard.projections.explanation import explain
+from mcpyard.projections.keys import KeyView
+from mcpyard.projections.reach import Moment, endpoints_of
+from mcpyard.projections.state import State
+from mcpyard.projections.verdicts import Ask, Denial, Why
+from mcpyard.services.audit.past import paced
+from mcpyard.services.audit.when import parse_when
+from mcpyard.services.console.pages.keys import search_keys, status_of
+from mcpyard.services.console.visit import Context, Visit
+
+ROWS, COLUMNS = 25, 24
+
+
+class Column(NamedTuple):
+    endpoint: str
+    tool: str
+
+
+class Cell(NamedTuple):
+    column: Column
+    answer: str  # allowed, confirm, blocked (the key gets in at the endpoint, but not to this tool) or none
+    change: str  # gained, lost or empty
+
+
+async def matrix(visit: Visit) -> Context:
+    endpoint, since = visit.asked("endpoint"), visit.asked("since")
+    before = await visit.control.past.at(parse_when(since)) if since else None
+    keys = [key async for key in paced(await search_keys(visit)) if not endpoint or endpoint in endpoints_of(key)]
+    offered = await visit.search(_columns(visit.state, before, endpoint), " ".join, "tools")
+    rows, columns = visit.sheet(keys, ROWS), visit.sheet(offered, COLUMNS, "columns")
+    cells = [[_cell(visit.moment, before, key, column) for column in columns.items] async for key in paced(rows.items)]
+    chosen = visit.state.keys.get(visit.asked("key"))
+    place = Column(visit.asked("in"), visit.request.query_params.get("tool", ""))
+    return {
+        "rows": rows,
+        "columns": columns,
+        "groups": [(name, len(list(group))) for name, group in groupby(columns.items, attrgetter("endpoint"))],
+        "cells": cells,
+        "before": before,
+        "chosen": chosen,
+        "place": place,
+        "explanation": chosen and explain(visit.moment, chosen.id, *place),
+        "status_of": status_of,
+    }
+
+
+def _columns(state: State, before: Moment | None, only: str) -> Iterator[Column]:
+    """With an earlier moment, the tools that have gone since are there too, to show who lost them."""
+    states = [state, before.state] if before else [state]
+    bundles = sorted({BUNDLE_PATH + name for each in states for name in each.bundles})
+    clients = sorted({CLIENT_PATH + name for each in states for name in each.clients})
+    for endpoint in [only] if only else [*bundles, *clients]:
+        names = {name for each in states for name in _names_at(each, endpoint)}
+        yield from (Column(endpoint, name) for name in sorted(names))
+
+
+def _names_at(state: State, endpoint: str) -> Iterator[str]:
+    if client := state.clients.get(endpoint.removeprefix(CLIENT_PATH)):
+        yield from (tool.name for tool in client.tools())
+    elif bundle := state.bundles.get(endpoint.removeprefix(BUNDLE_PATH)):
+        yield from (*bundle.members, *bundle.composites)
+        yield from (name for whole in bundle.whole_clients for name in state.clients[whole].bundled)
+
+
+def _cell(moment: Moment, before: Moment | None, key: KeyView, column: Column) -> Cell:
+    answer = _answer(moment, key, column)
+    can, could = (
+        each in ("allowed", "confirm") for each in (answer, _answer(before, key, column) if before else answer)
+    )
+    return Cell(column, answer, "" if can == could else "gained" if can else "lost")
+
+
+def _answer(moment: Moment, key: KeyView, column: Column) -> str:
+    verdict = access.decide(moment.state, Ask(key.principal, column.endpoint, moment.at, column.tool))
+    if not isinstance(verdict, Denial):
+        return "allowed"
+    if verdict.why == Why.UNCONFIRMED:
+        return "confirm"
+    return "none" if verdict.why in (Why.UNAUTHENTICATED, Why.FORBIDDEN) else "blocked"

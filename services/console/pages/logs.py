@@ -1,0 +1,53 @@
+"""The two logs, newest first."""
+
+from msgspec import json
+
+from mcpyard.events.commit import Commit, Entry
+from mcpyard.projections.state import State
+from mcpyard.services.audit.past import paced
+from mcpyard.services.console.visit import PAGE_SIZE, Context, Visit
+from mcpyard.services.control.history import EventItem
+
+EVENTS_SHOWN = 6  # of one commit, which may hold thousands
+OUTCOMES = ("ok", "error", "denied", "cancelled", "unknown")
+CALL_FILTERS = ("key", "client", "account", "tool", "outcome", "since", "until")
+
+
+async def timeline(visit: Visit) -> Context:
+    commits, state = visit.node.replica.ledger.commits, visit.state
+    newest_first = range(state.position, 0, -1)
+
+    def text(position: int) -> str:
+        commit = Commit.decode(commits[position - 1])
+        actor = state.keys.of_principal(commit.actor)
+        events = (f"{entry.topic} {entry.aggregate} {_label(state, entry)}" for entry in commit.events)
+        return " ".join([commit.command, commit.actor, actor.grant.label if actor else "", *events])
+
+    sheet = visit.sheet(await visit.search(newest_first, text) if visit.asked("q") else newest_first)
+    return {"sheet": sheet, "rows": [_row(state, Commit.decode(commits[at - 1])) async for at in paced(sheet.items)]}
+
+
+def _row(state: State, commit: Commit) -> Context:
+    entries = [entry for entry in commit.events if not entry.aggregate.startswith("document/")] or commit.events
+    events = [
+        (entry.topic, _label(state, entry), json.encode(EventItem.of(entry).data)) for entry in entries[:EVENTS_SHOWN]
+    ]
+    return {"commit": commit, "events": events, "more": len(entries) - len(events)}
+
+
+def _label(state: State, entry: Entry) -> str:
+    kind, _, name = entry.aggregate.partition("/")
+    return state.keys[name].grant.label if kind == "key" else name[:40]
+
+
+async def calls(visit: Visit) -> Context:
+    filters = {name: value for name in CALL_FILTERS if (value := visit.asked(name))}
+    if labelled := visit.state.keys.labelled(filters.get("key", ""), visit.moment.at):
+        filters["key"] = labelled.id
+    page = await visit.execute("calls_tail", {**filters, "limit": PAGE_SIZE, "cursor": visit.asked("cursor") or None})
+    return {
+        "calls": page.items[::-1],
+        "older": page.next_cursor,
+        "filtered": bool(filters),
+        "outcomes": ("", *OUTCOMES),
+    }
