@@ -49,6 +49,7 @@ async def _gateway(settings: GatewaySettings) -> None:
     stop, server = _stop_signal(), HttpServer(settings.host, settings.port)
 
     from mcpyard.services.bus.dispatch import Dispatcher
+    from mcpyard.services.console.entry import Console
     from mcpyard.services.control.control import Control
     from mcpyard.services.gateway.app import Gateway
     from mcpyard.services.gateway.auth import Authenticator
@@ -61,6 +62,7 @@ async def _gateway(settings: GatewaySettings) -> None:
     meter = Meter(node, settings.secret_keys, lambda: {"in_flight": len(dispatcher.flights)})
     control, auth = Control(dispatcher, vault), Authenticator(node, settings.admin_token, settings.open)
     routes = [*health.routes, *RestApi(control, auth, node.presence).routes, *Scraping(control, auth, node).routes]
+    routes += Console(settings, node, control, auth).routes
     gateway = Gateway(settings, dispatcher, control, auth, routes)
     if spans := spans_if_wanted(node.link.address):
         from mcpyard.services.gateway.traced import traced
