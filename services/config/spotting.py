@@ -1,0 +1,86 @@
+"""Finds secrets in a command's arguments and in a URL, which would stay readable in the log for ever.
+
+What is named as a secret, or has the form of a well-known token, is certain. What merely looks random is likely:
+an import moves that too, since a needless move costs nothing, but nothing is refused for it.
+"""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from mcpyard.services.config.problems import Problem
+
+Span = tuple[int, int]
+
+_NAME = (
+    r"(?:[\w.-]*(?:token|secret|passw(?:or)?d|passphrase|credentials?|authorization|cookie|(?:api|access|private)key)"
+    r"|(?:[\w.-]*[_.-])?(?:key|pass|pwd|pat|auth|bearer|sig|signature))"
+)
+_SECRET_NAME = re.compile(_NAME, re.IGNORECASE)
+_CERTAIN = tuple(
+    re.compile(pattern, re.IGNORECASE | re.DOTALL)
+    for pattern in (
+        rf"^{_NAME}(?:=|:(?!//)\s*(?=.*\D))(?:bearer |basic |token )?(.+)",
+        rf"""(?<![\w./@-]){_NAME}(?:\\?["']\s*:\s*|=)\\?["']((?:[^"'\\]|\\[^"'])+)""",
+        rf"""(?<![\w./@-]){_NAME}(?:=|: +(?!bearer |basic ))([^\s"'&;]+)""",
+        rf"""(?<!\S)(?=-)(?!--no-){_NAME} +(?:"([^"]+)|'([^']+)|([^\s-]\S*))""",
+        r"""\b(?:bearer|basic) +([^\s"']+)""",
+        r"://[^/\s:@]*:(?!\d+/)(\S+)@",
+        r"https?://([^/\s:@]{16,})@",
+        r"(?-i:(?<![\w/@.-])((?:sk-|[sr]k_(?:live|test)_|gh[pousr]_|github_pat_|glpat-|xox[a-z]-|sbp_|figd_|hf_|ntn_"
+        r"|yard_|AKIA|AIza|eyJ)(?=[\w.-]*[\dA-Z])[\w.-]{16,}))",
+    )
+)
+_RANDOM = re.compile(r"(?=[a-z]*\d)(?=\d*[a-z])[a-z\d]{20,}|[\da-f]{8}(?:-[\da-f]{4}){3}-[\da-f]{12}", re.IGNORECASE)
+_HARMLESS = re.compile(r"true|false|none|oauth|(?:\.{1,2}|~)/.*|/[\w./-]*\.\w+|.*\$\{\w+\}.*|\$\w+", re.IGNORECASE)
+_URL_PIECE = re.compile(r"(?<=/)[^/?#]+|(?<=[?&])(?:([^=&#]*)=)?([^&#]+)")
+
+
+def names_a_secret(name: str) -> bool:
+    return bool(_SECRET_NAME.fullmatch(name))
+
+
+def in_argument(text: str, earlier: Sequence[str], *, likely: bool = False) -> list[Span]:
+    spans = [found.span(found.lastindex or 0) for pattern in _CERTAIN for found in pattern.finditer(text)]
+    if text and not text.startswith("--") and _is_asked_for(text, earlier, likely):
+        spans.append((0, len(text)))
+    if likely and not text.startswith(("/", ".")) and "sha256:" not in text:
+        spans += [found.span() for found in re.finditer(r"[\w+-]+=*(?!\w)|[\w+-]+", text) if _RANDOM.search(found[0])]
+    # A password may well begin with a dollar, so only a refusal gives that the benefit of the doubt.
+    return [(a, b) for a, b in spans if not _HARMLESS.fullmatch(text[a:b]) or (likely and "$" in text[a:b])]
+
+
+def url_pieces(url: str) -> Iterator[tuple[Span, str]]:
+    """The segments of the path and the values of the query, each with its parameter's name if it has one."""
+    origin = re.match(r"[^/]*//[^/?#]*", url)
+    for found in _URL_PIECE.finditer(url, origin.end() if origin else len(url)):
+        yield found.span(2 if found[2] else 0), found[1] or ""
+
+
+def is_secret(value: str, name: str, *, likely: bool = False) -> bool:
+    """Of a value that has a name: a variable, or a parameter of a URL."""
+    if value and names_a_secret(name) and not _HARMLESS.fullmatch(value):
+        return True
+    return bool(in_argument(value, (), likely=likely))
+
+
+def exposed(new: Mapping[str, Any], old: Mapping[str, Any]) -> Iterator[Problem]:
+    """The certain secrets that a client's definition would add to the log."""
+    cause = "This looks like a secret, and a client's definition is readable in the log for ever."
+    fix = "Write ${NAME} in its place, and put NAME in the `env` of the client's accounts."
+    arguments, url = new.get("args") or (), new.get("url") or ""
+    for index, argument in enumerate(arguments):
+        if argument not in old.get("args", ()) and in_argument(argument, arguments[:index]):
+            yield Problem(("args", index), f"{cause} {fix}")
+    if url != old.get("url") and any(is_secret(url[start:end], name) for (start, end), name in url_pieces(url)):
+        yield Problem(("url",), f"{cause} {fix}")
+    for name, value in (new.get("env") or {}).items():
+        if value != old.get("env", {}).get(name) and is_secret(value, name):
+            yield Problem(("env", name), f"{cause} Move it to the `env` of the client's accounts.")
+
+
+def _is_asked_for(text: str, earlier: Sequence[str], likely: bool) -> bool:
+    flag = earlier[-1] if earlier else ""
+    if flag in ("-p", "-P"):  # also a port, or a package
+        return likely and not {"-u", "-U", "--user", "--username"}.isdisjoint(earlier) and not text.isdigit()
+    return flag.startswith("-") and not flag.startswith("--no-") and names_a_secret(flag)
