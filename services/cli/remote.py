@@ -1,17 +1,27 @@
 """A running gateway, as the command line talks to it. Standard library only, which keeps `up` small."""
 
 import json
+import os
+import re
 from contextlib import closing
 from dataclasses import dataclass, field
 from http.client import HTTPConnection, HTTPException, HTTPSConnection
-from typing import Any
+from pathlib import Path
+from typing import Any, Self
 from urllib.parse import urlsplit
 
+from mcpyard.services.cli import environment
+from mcpyard.services.cli.environment import ADMIN_TOKEN
 from mcpyard.services.cli.errors import CommandError
+from mcpyard.services.cli.local.folder import DataFolder
+from mcpyard.services.settings import GatewaySettings, SettingsError
+
+URL = "MCPYARD_URL"
 
 _REVISION = "2026-07-28"
 _ENVELOPE = {"io.modelcontextprotocol/protocolVersion": _REVISION, "io.modelcontextprotocol/clientCapabilities": {}}
 _COMMAND_SECONDS = 180  # registering a client waits for the upstream's start
+_PAGE = 1000
 
 
 class RefusedError(CommandError):
@@ -25,37 +35,65 @@ class RefusedError(CommandError):
 @dataclass(frozen=True)
 class Remote:
     url: str
-    token: str = field(repr=False)
+    token: str | None = field(repr=False)
+
+    @classmethod
+    def find(cls, data: Path | None = None) -> Self:
+        """The gateway that the variables name, else the local `up`. That one's token is sent to no other address."""
+        up, token = DataFolder(data).running(), bearer(ADMIN_TOKEN)
+        url = _given_url() or (up.url if up else f"http://127.0.0.1:{GatewaySettings.port}")
+        if token is None and up and up.admin_token_file and url.replace("//localhost:", "//127.0.0.1:") == up.url:
+            return cls(up.url, environment.read_secret(Path(up.admin_token_file), "kept by `mcpyard up`"))
+        return cls(url, token)
+
+    def readiness(self, seconds: float = 10) -> dict[str, Any]:
+        return self._request("GET", "/readyz", None, {}, seconds=seconds)[1]
 
     def can_serve_calls(self) -> bool:
         """Whether the gateway is current with the log and has an invoker to send calls to."""
         try:
-            status, answer = self._request("GET", "/readyz", None, {}, seconds=1)
+            answer = self.readiness(seconds=1)
         except CommandError:
             return False
-        return status == 200 and bool(answer.get("invokers"))
+        return bool(answer.get("ready") and answer.get("invokers"))
+
+    def is_open(self, endpoint: str) -> bool:
+        """Whether a caller with no key gets in."""
+        return self._rpc(endpoint, "server/discover", {}, {})[0] != 401
 
     def command(self, tool: str, /, **arguments: object) -> dict[str, Any]:
-        """Calls a `sys_*` tool and returns its structured result."""
-        params = {"name": tool, "arguments": arguments, "_meta": _ENVELOPE}
-        body = json.dumps({"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": params})
-        status, answer = self._request("POST", "/mcp", body, self._headers(tool), seconds=_COMMAND_SECONDS)
-        if "result" not in answer:
-            raise CommandError(f"The gateway at {self.url} answered {tool} with HTTP {status}: {json.dumps(answer)}")
-        result = answer["result"]
+        """Calls a `sys_*` tool and returns its structured result. Whoever typed a command has confirmed it."""
+        if self.token is None:
+            self.readiness()  # that nothing runs is the likelier cause
+            raise SettingsError(f"Set {ADMIN_TOKEN} to the admin token of {self.url}, or to a key that has a role.")
+        params = {"name": tool, "arguments": {**arguments, "__confirm": True}}
+        headers = {"Authorization": f"Bearer {self.token}", "Mcp-Name": tool}
+        status, answer = self._rpc("/mcp", "tools/call", params, headers)
+        if status == 401:
+            raise CommandError(f"The gateway at {self.url} does not accept the token. Check {ADMIN_TOKEN}.")
+        if not isinstance(result := answer.get("result"), dict):
+            cause = error.get("message") if isinstance(error := answer.get("error"), dict) else f"Check {URL}."
+            raise CommandError(f"The gateway at {self.url} answered with HTTP {status}. {cause}")
         if result.get("isError"):
             raise RefusedError(result["content"][0]["text"], result.get("_meta", {}).get("mcpyard/error"))
         return dict(result["structuredContent"])
 
-    def _headers(self, tool: str) -> dict[str, str]:
-        return {
-            "Authorization": f"Bearer {self.token}",
+    def items(self, tool: str, /, **arguments: object) -> list[dict[str, Any]]:
+        """Every page of a list."""
+        pages = [self.command(tool, limit=_PAGE, **arguments)]
+        while cursor := pages[-1].get("next_cursor"):
+            pages.append(self.command(tool, limit=_PAGE, cursor=cursor, **arguments))
+        return [item for page in pages for item in page["items"]]
+
+    def _rpc(self, path: str, method: str, params: dict[str, Any], more: dict[str, str]) -> tuple[int, dict[str, Any]]:
+        body = json.dumps({"jsonrpc": "2.0", "id": 1, "method": method, "params": {**params, "_meta": _ENVELOPE}})
+        headers = {
             "Content-Type": "application/json",
             "Accept": "application/json",
             "MCP-Protocol-Version": _REVISION,
-            "Mcp-Method": "tools/call",
-            "Mcp-Name": tool,
+            "Mcp-Method": method,
         }
+        return self._request("POST", path, body, headers | more, seconds=_COMMAND_SECONDS)
 
     def _request(
         self, method: str, path: str, body: str | None, headers: dict[str, str], *, seconds: float
@@ -64,8 +102,25 @@ class Remote:
         connect = HTTPSConnection if url.scheme == "https" else HTTPConnection
         try:
             with closing(connect(url.netloc, timeout=seconds)) as connection:
-                connection.request(method, url.path.rstrip("/") + path, body, headers)
+                connection.request(method, url.path + path, body, headers)
                 response = connection.getresponse()
-                return response.status, json.load(response)
-        except (OSError, HTTPException, ValueError) as error:
-            raise CommandError(f"No gateway answers at {self.url} ({error}). Is it running?") from None
+                return response.status, dict(json.load(response))
+        except (OSError, HTTPException) as error:
+            fix = f"Start one with `mcpyard up`, or point {URL} (or --data) at yours."
+            raise CommandError(f"No gateway answers at {self.url} ({error}). {fix}") from None
+        except (ValueError, TypeError):
+            raise CommandError(f"What answers at {self.url} is not an mcpyard gateway. Check {URL}.") from None
+
+
+def bearer(variable: str) -> str | None:
+    token = environment.secret(variable)
+    if token is not None and not re.fullmatch(r"[!-~]+", token):
+        raise SettingsError(f"{variable} travels in a header, so it must be ASCII with no spaces. Copy it again.")
+    return token
+
+
+def _given_url() -> str | None:
+    url = os.environ.get(URL, "").strip().rstrip("/").removesuffix("/mcp")
+    if url and not re.fullmatch(r"https?://([\w.-]+|\[[\da-fA-F:]+\])(:\d{1,5})?(/[\w./~-]*)?", url, re.ASCII):
+        raise SettingsError(f"{URL} must be a gateway's address, such as http://127.0.0.1:{GatewaySettings.port}.")
+    return url or None

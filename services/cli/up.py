@@ -1,5 +1,6 @@
 """`mcpyard up`: NATS, a gateway and an invoker on this machine."""
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -13,12 +14,17 @@ Demo = Annotated[
     bool,
     typer.Option("--demo", envvar="MCPYARD_DEMO", help="Also register mcp-server-time, and print a new key for it."),
 ]
+Config = Annotated[
+    Path | None,
+    typer.Option(envvar="MCPYARD_CONFIG", metavar="FILE", help="Apply this file at the start, as `apply` would."),
+]
 
 
 @commands.command()
 def up(
     port: options.Port = GatewaySettings.port,
     data: options.Data = None,
+    config: Config = None,
     open: options.Open = False,
     demo: Demo = False,
     allowed_origins: options.AllowedOrigins = "",
@@ -39,6 +45,7 @@ def up(
         port=port,
         open=open,
         demo=demo,
+        config=config,
         allowed_origins=environment.origins(allowed_origins),
         max_sessions=max_sessions,
         secrets_dir=secrets_dir,

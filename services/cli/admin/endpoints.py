@@ -1,0 +1,53 @@
+"""The endpoint that a name stands for, and a key that opens it."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import typer
+
+from mcpyard.services.cli.errors import CommandError
+from mcpyard.services.cli.remote import Remote
+from mcpyard.services.config.problems import did_you_mean
+
+_PATH = re.compile(r"(?:/?(mcp|mcp-custom)/)?([\w-]+)/?", re.ASCII)
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    name: str
+    is_bundle: bool
+
+    @property
+    def path(self) -> str:
+        return f"/mcp-custom/{self.name}" if self.is_bundle else f"/mcp/{self.name}"
+
+    def mint(self, remote: Remote, accounts: list[str], **fields: object) -> dict[str, Any]:
+        """A key for this endpoint alone."""
+        pairs = [account.rpartition("=") for account in accounts]
+        if self.is_bundle and not all(client for client, _, _ in pairs):
+            raise typer.BadParameter("For a bundle, write CLIENT=ACCOUNT.", param_hint="--account")
+        chosen = {client or self.name: account for client, _, account in pairs}
+        if not self.is_bundle and not chosen:
+            self._insist_on_default(remote)
+        grant = {"bundles" if self.is_bundle else "clients": [self.name], "accounts": chosen}
+        return remote.command("sys_mint_key", **grant, **fields)
+
+    def _insist_on_default(self, remote: Remote) -> None:
+        accounts = remote.command("sys_get_client", name=self.name)["accounts"]
+        if accounts and "default" not in accounts:
+            raise CommandError(f"Choose the account to run as with --account: {', '.join(accounts)}.")
+
+
+def find(remote: Remote, given: str) -> Endpoint:
+    """A client before a bundle of the same name. With no token to ask which there are, a bare name is a client's."""
+    if not (found := _PATH.fullmatch(given)):
+        raise typer.BadParameter("Give the name of a client or bundle, /mcp/NAME or /mcp-custom/NAME.")
+    prefix, name = found.groups()
+    if prefix or remote.token is None:
+        return Endpoint(name, prefix == "mcp-custom")
+    clients, bundles = ([item["name"] for item in remote.items(f"sys_list_{kind}")] for kind in ("clients", "bundles"))
+    if name not in clients + bundles:
+        near = did_you_mean(name, clients + bundles)
+        raise CommandError(f"There is no client or bundle {name!r}.{near} `mcpyard status` lists them.")
+    return Endpoint(name, name not in clients)

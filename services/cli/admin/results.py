@@ -1,0 +1,119 @@
+"""A command's result for people. Any result can be shown; the usual lists have columns chosen for them."""
+
+import shlex
+import textwrap
+from collections.abc import Callable, Mapping
+from datetime import UTC, datetime
+from types import MappingProxyType
+from typing import Any
+
+from mcpyard.services.cli.admin.terminal import cell, say, table
+from mcpyard.services.cli.admin.wording import translated
+
+Item = dict[str, Any]
+
+
+def state_of(key: Item) -> str:
+    expired = key["expires_at"] and datetime.fromisoformat(key["expires_at"]) <= datetime.now(UTC)
+    return "revoked" if key["revoked"] else "expired" if expired else "live"
+
+
+def _only(item: Item, *fields: str) -> Item:
+    return {field: item.get(field) for field in fields}
+
+
+def _client(client: Item) -> Item:
+    server = client["url"] or shlex.join([client["command"], *client["args"]])
+    return _only(client, "name", "type", "enabled", "accounts") | {"server": server}
+
+
+def _tool(tool: Item) -> Item:
+    marks = {"disabled": not tool["enabled"], "sensitive": tool["sensitive"], f"held {tool['digest']}": tool["held"]}
+    policy = [mark for mark, applies in marks.items() if applies]
+    return {"name": tool["name"], "policy": policy, "description": tool["definition"].get("description")}
+
+
+def _key(key: Item) -> Item:
+    powers = [power for power in (key["role"], key["elevated"] and "elevated", key["exec"] and "exec") if power]
+    state = {"state": state_of(key), "role": powers}
+    return _only(key, "id", "label") | state | _only(key, "clients", "bundles", "accounts")
+
+
+def _bundle(bundle: Item) -> Item:
+    tools = [f"{tool['client']}/{tool['tool']}" + (f"={tool['as']}" if "as" in tool else "") for tool in bundle["tools"]]
+    return _only(bundle, "name", "composites") | {"tools": tools}
+
+
+def _composite(composite: Item) -> Item:
+    steps = [f"{step['client']}/{step['tool']}" for step in composite["steps"]]
+    return {"name": composite["name"], "steps": steps, "description": composite["description"]}
+
+
+def _commit(commit: Item) -> Item:
+    touched = dict.fromkeys(event["aggregate"] for event in commit["events"])
+    changed = [name for name in touched if not name.startswith("document/")]
+    return _only(commit, "position", "at", "actor", "command") | {"changed": changed}
+
+
+def _call(call: Item) -> Item:
+    about = {"tool": call["tool"] or call["method"]}
+    return _only(call, "at", "principal", "endpoint") | about | _only(call, "account", "duration_ms", "outcome", "code")
+
+
+_ROWS: Mapping[str, Callable[[Item], Item]] = MappingProxyType(
+    {
+        "list_clients": _client,
+        "list_tools": _tool,
+        "list_keys": _key,
+        "list_bundles": _bundle,
+        "list_composites": _composite,
+        "audit_tail": _commit,
+        "calls_tail": _call,
+    }
+)
+
+
+def show(command: str, result: Item) -> None:
+    if "items" in result:
+        _rows([_ROWS.get(command, dict)(item) for item in result["items"]])
+        if result.get("next_cursor"):
+            say(f"There is more: --cursor {shlex.quote(result['next_cursor'])}", err=True)
+    elif command == "mint_key":
+        say(f"Minted the key {result['id']}. Its secret is shown this once:", err=True)
+        say(result["key"])
+    elif result.keys() <= {"position", "ready", "problem"}:
+        say(f"Done, at position {result['position']}.{' The upstream is ready.' if result.get('ready') else ''}")
+        if result.get("problem"):
+            say(f"The upstream is not ready:\n{indented(result['problem'])}", "yellow", err=True)
+    else:
+        _record(result)
+
+
+def indented(problem: str) -> str:
+    return textwrap.indent(translated(problem), "    ")
+
+
+def _rows(items: list[Item]) -> None:
+    if not items:
+        say("There are none.", err=True)
+        return
+    fields = list({field: None for item in items for field in item})
+    table(fields, ([item.get(field) for field in fields] for item in items))
+
+
+def _record(record: Item) -> None:
+    lists = {name: value for name, value in record.items() if value and _is_table(value)}
+    shown = {name: value for name, value in record.items() if name not in lists and value not in (None, [], {})}
+    for name in sorted(shown, key=lambda name: name != "name"):
+        text = shlex.join(shown[name]) if name == "args" else translated(cell(shown[name]))
+        say(f"{name:<{max(map(len, shown))}}  {text}")
+    for items in lists.values():
+        say()
+        _rows([{name: value for name, value in item.items() if name != "problem"} for item in items])
+        for item in (item for item in items if item.get("problem")):
+            whose = "/".join(item[field] for field in ("client", "account") if item.get(field))
+            say(f"\n{whose}:\n{indented(item['problem'])}", "yellow")
+
+
+def _is_table(value: object) -> bool:
+    return isinstance(value, list) and all(isinstance(item, dict) for item in value)
