@@ -9,6 +9,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from mcpyard.services.cli import serve, up
+from mcpyard.services.cli.admin import configuring, nouns, using
 from mcpyard.services.cli.audit import commands as audit
 from mcpyard.services.cli.errors import BAD_SETTINGS, FAILED, PREFIX, CommandError
 from mcpyard.services.settings import SettingsError
@@ -16,6 +17,9 @@ from mcpyard.services.settings import SettingsError
 # Typer's own tracebacks can show local variables, and those hold secrets.
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.add_typer(up.commands)
+app.add_typer(using.commands)
+app.add_typer(configuring.commands)
+nouns.add_to(app)
 app.add_typer(serve.commands)
 app.add_typer(audit.commands)
 

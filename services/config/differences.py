@@ -64,7 +64,10 @@ def _details(old: Fields, new: Fields, prefix: str = "") -> Iterator[str]:
         elif was is None:
             yield f"{name}: {_shown(now)}"
         elif name in _UNORDERED:
-            came, went = [item for item in now or () if item not in was], [item for item in was if item not in (now or ())]
+            came, went = (
+                [item for item in now or () if item not in was],
+                [item for item in was if item not in (now or ())],
+            )
             changes = [*(f"+{_shown(item)}" for item in came), *(f"-{_shown(item)}" for item in went)]
             yield f"{name}: {' '.join(changes) or 'in another order'}"
         elif isinstance(was, _Secret):

@@ -66,7 +66,9 @@ class HostServer:
         self._read_env()
         definition = self._stdio() if kind == "stdio" else self._http()
         if ignored := [*self._ignored, *(str(self._places[field][-1]) for field in self._values if self._idle(field))]:
-            near = "".join(did_you_mean(key, set(_SPELLINGS) - {"enabled", "disabled", "type"}) for key in self._ignored)
+            near = "".join(
+                did_you_mean(key, set(_SPELLINGS) - {"enabled", "disabled", "type"}) for key in self._ignored
+            )
             self._note(f"ignored, as the host's own: {', '.join(map(repr, ignored))}.{near}")
         account = {"env": self._env, "headers": self._headers}
         return {"type": kind, **definition, "enabled": self._enabled(), "accounts": {DEFAULT_ACCOUNT: account}}

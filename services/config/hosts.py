@@ -24,7 +24,9 @@ def containers(data: Any, depth: int = _DEEPEST) -> list[Found]:
     level: list[Found] = [((), data)]
     empty: list[Found] = []
     for _ in range(depth):
-        level = [((*at, key), value) for at, parent in level if isinstance(parent, dict) for key, value in parent.items()]
+        level = [
+            ((*at, key), value) for at, parent in level if isinstance(parent, dict) for key, value in parent.items()
+        ]
         found = [_unwrapped(at, value) for at, value in level if _is_container(str(at[-1]))]
         if filled := [(at, value) for at, value in found if value and isinstance(value, dict | list)]:
             return filled

@@ -80,7 +80,9 @@ class Matcher:
 
     def _holder(self, label: str) -> KeyView | None:
         keys = self.steps.state.keys
-        return keys[self.goal.key_ids[label]] if label in self.goal.key_ids else keys.labelled(label, self.steps.draft.now)
+        return (
+            keys[self.goal.key_ids[label]] if label in self.goal.key_ids else keys.labelled(label, self.steps.draft.now)
+        )
 
     def _prune_keys(self) -> None:
         listed = {key.id for key in map(self._holder, self._section("keys")) if key}

@@ -40,7 +40,9 @@ class Mover:
 
         spans = [(start, end) for (start, end), name in spotting.url_pieces(url) if is_secret(url[start:end], name)]
         pieces = _cut(url, spans)  # the invoker quotes what it fills in
-        return "".join(self._reference(unquote(piece), known) if secret else _literal(piece) for piece, secret in pieces)
+        return "".join(
+            self._reference(unquote(piece), known) if secret else _literal(piece) for piece, secret in pieces
+        )
 
     def _without_login(self, url: str) -> str:
         if not (login := _LOGIN.search(url)):

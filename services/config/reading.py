@@ -41,7 +41,9 @@ def read(path: Path, variables: Mapping[str, str], prompt: Prompt | None = None)
     if found := hosts.containers(data) or hosts.bare(data):
         source.notes += [f"{key!r} is ignored: a host's file gives only servers." for key in sections]
         hidden = source.folder.name.startswith(".")  # such as .vscode, inside the project
-        return _of_a_host(source, found, References(source.folder.parent if hidden else source.folder, variables, prompt))
+        return _of_a_host(
+            source, found, References(source.folder.parent if hidden else source.folder, variables, prompt)
+        )
     keys = data if isinstance(data, dict) else ()
     near = "".join(did_you_mean(key, ("mcpServers", *SECTIONS)) for key in keys)
     cause = "It is empty." if data is None else f"There are no servers in it.{near}"

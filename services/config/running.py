@@ -75,7 +75,9 @@ def _insist_unmoved(context: Context, planned_at: int) -> None:
     for commit in map(Commit.decode, commits[planned_at:]):
         if not _OF_INVOKERS.issuperset(entry.topic for entry in commit.events):
             cause = f"{commit.actor} gave {commit.command} at position {commit.position}"
-            raise Refusal(Code.CONFLICT, f"The state has moved since the plan: {cause}. Nothing was stored; plan again.")
+            raise Refusal(
+                Code.CONFLICT, f"The state has moved since the plan: {cause}. Nothing was stored; plan again."
+            )
 
 
 async def _report(matcher: Matcher) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from types import MappingProxyType
 
+from mcpyard.services.config import commands as config
 from mcpyard.services.control import (
     accounts,
     bundles,
@@ -33,6 +34,9 @@ _READ = (
     ("calls_tail", "GET /calls", calls.CallsTail),
     ("who_can", "GET /who-can", reach.WhoCan),
     ("explain", "GET /explain", reach.Explain),
+    ("export_config", "GET /config", config.ExportConfig),
+    ("plan_config", "POST /config/plan", config.PlanConfig),
+    ("plan_rollback", "GET /config/rollback", config.PlanRollback),
 )
 _OPERATE = (
     ("set_client_enabled", "PUT /clients/{name}/enabled", clients.SetClientEnabled),
@@ -57,6 +61,8 @@ _ADMIN = (
     ("mint_key", "POST /keys", keys.MintKey),
     ("update_key", "PATCH /keys/{id}", keys.UpdateKey),
     ("revoke_key", "DELETE /keys/{id}", keys.RevokeKey),
+    ("apply_config", "PUT /config", config.ApplyConfig),
+    ("rollback", "POST /config/rollback", config.Rollback),
 )
 
 _ROWS = (

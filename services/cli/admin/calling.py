@@ -61,7 +61,9 @@ class Trial:
         if self.as_json:
             terminal.show_json({"tools": [_as_sent(tool) for tool in tools.values()]})
         else:
-            rows = ([name, [*tool.input_schema.get("properties", ())], tool.description] for name, tool in tools.items())
+            rows = (
+                [name, [*tool.input_schema.get("properties", ())], tool.description] for name, tool in tools.items()
+            )
             terminal.table(("tool", "arguments", "description"), rows)
 
     def _show(self, result: CallToolResult) -> bool:
@@ -72,7 +74,9 @@ class Trial:
         else:
             for block in result.content:
                 text = block.text if isinstance(block, TextContent) else f"[{block.type}: --json prints it]"
-                terminal.say(text.replace('"__confirm": true', "--confirm") if result.is_error else text, err=result.is_error)
+                terminal.say(
+                    text.replace('"__confirm": true', "--confirm") if result.is_error else text, err=result.is_error
+                )
         return not result.is_error
 
 
@@ -80,7 +84,9 @@ class Trial:
 def _key(remote: Remote, endpoint: Endpoint, accounts: list[str]) -> Iterator[str | None]:
     given = bearer(KEY)
     if given and accounts:
-        raise typer.BadParameter(f"The key in {KEY} chooses the account. Unset it, or leave this out.", param_hint="--account")
+        raise typer.BadParameter(
+            f"The key in {KEY} chooses the account. Unset it, or leave this out.", param_hint="--account"
+        )
     if given or (not accounts and _is_open(remote, endpoint)):
         yield given
         return

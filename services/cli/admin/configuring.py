@@ -73,7 +73,9 @@ def export(as_json: AsJson = False, data: options.Data = None) -> None:
     if as_json:
         terminal.show_json(configuration)
     else:
-        typer.echo(yaml.safe_dump(configuration, sort_keys=False, allow_unicode=True, width=120, encoding="utf-8"), nl=False)
+        typer.echo(
+            yaml.safe_dump(configuration, sort_keys=False, allow_unicode=True, width=120, encoding="utf-8"), nl=False
+        )
 
 
 @commands.command()

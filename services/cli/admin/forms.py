@@ -68,7 +68,9 @@ class _Secrets(Form):
         named = {kind: typed[kind] for kind in ("env", "headers") if typed[kind]}
         names = [name for names in named.values() for name in names]
         if any(re.search("[=:]", name) for name in names):
-            raise typer.BadParameter("Give the name alone, since others can see a command line. The value is asked for.")
+            raise typer.BadParameter(
+                "Give the name alone, since others can see a command line. The value is asked for."
+            )
         alone = typed["credential"] is None and not named and arguments.keys() == {"client", "account"}
         credential = ["credential"] if typed["credential"] or alone else []
         values = iter(terminal.secrets([*credential, *names]))

@@ -31,7 +31,9 @@ def parameter(name: str, kind: Any, info: Any, default: Any = None) -> Parameter
 def without_null(schema: Schema) -> Schema:
     """Of several types, text will do: whatever takes a position or a time takes both as text."""
     choices = [choice for choice in schema.get("anyOf", ()) if choice.get("type") != "null"]
-    chosen = next((choice for choice in choices if choice.get("type") == "string"), choices[0] if choices else {})
+    chosen: Schema = next(
+        (choice for choice in choices if choice.get("type") == "string"), choices[0] if choices else {}
+    )
     return {**chosen, **schema}
 
 

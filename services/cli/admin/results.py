@@ -40,7 +40,9 @@ def _key(key: Item) -> Item:
 
 
 def _bundle(bundle: Item) -> Item:
-    tools = [f"{tool['client']}/{tool['tool']}" + (f"={tool['as']}" if "as" in tool else "") for tool in bundle["tools"]]
+    tools = [
+        f"{tool['client']}/{tool['tool']}" + (f"={tool['as']}" if "as" in tool else "") for tool in bundle["tools"]
+    ]
     return _only(bundle, "name", "composites") | {"tools": tools}
 
 

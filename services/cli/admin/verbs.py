@@ -41,7 +41,9 @@ class _Line:
             if name not in verb.fixed and name not in self._form.replaces
         }
         self._clearable = [
-            name for name, field in properties.items() if "default" not in field and {"type": "null"} in field.get("anyOf", ())
+            name
+            for name, field in properties.items()
+            if "default" not in field and {"type": "null"} in field.get("anyOf", ())
         ]
 
     def add_to(self, group: typer.Typer) -> None:

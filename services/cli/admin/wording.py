@@ -16,7 +16,7 @@ NOUNS: Mapping[str, str] = MappingProxyType(
         "composite": "Define macros of tool calls.",
         "session": "List and close the live upstream sessions.",
         "access": "Ask who can call a tool, and why not.",
-        "log": "Show the newest changes and calls.",
+        "log": "Show the newest changes and calls, and count the calls.",
         EVERYTHING: "Every control-plane command, under its own name.",
     }
 )
@@ -52,6 +52,7 @@ _IRREGULAR: Mapping[str, tuple[Verb, ...]] = MappingProxyType(
         ),
         "who_can": (Verb("access", "who-can"),),
         "explain": (Verb("access", "explain"),),
+        "metrics": (Verb("log", "metrics"),),
         "audit_tail": (Verb("log", "changes"),),
         "calls_tail": (Verb("log", "calls"),),
     }

@@ -5,6 +5,7 @@ import os
 import secrets
 import socket
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -35,6 +36,7 @@ class UpSettings:
     port: int
     open: bool
     demo: bool
+    config: Path | None
     allowed_origins: frozenset[str]
     max_sessions: int
     secrets_dir: Path | None
@@ -47,18 +49,38 @@ def run(settings: UpSettings) -> None:
     given_token = environment.admin_token()
     given_keys = ",".join(environment.secret_keys()) if environment.secret(SECRET_KEY) else None
     demo_server = demo.find_server() if settings.demo else None
+    configure = _configuring(settings.config)
     with folder.claimed():
         _require_free(settings.port)
         nats_server = find_nats_server()
         keys = given_keys or _kept_secret_key(folder)
         up = _describe(settings, token_file=None if given_token else folder.admin_token)
-        remote = Remote(up.url, given_token or kept_secret(folder.admin_token))
+        token = given_token or kept_secret(folder.admin_token)
+        remote = Remote(up.url, token)
         shared = _worker_environment(up, keys)
-        recipes = [_nats(nats_server, up, folder), _invoker(settings, shared), _gateway(settings, shared, remote.token)]
+        recipes = [_nats(nats_server, up, folder), _invoker(settings, shared), _gateway(settings, shared, token)]
+
+        def on_ready() -> None:
+            configure(remote)
+            _greet(up, folder, remote, demo_server)
+
         with folder.announcing(up):
-            supervise(
-                recipes, is_ready=remote.can_serve_calls, on_ready=lambda: _greet(up, folder, remote, demo_server)
-            )
+            supervise(recipes, is_ready=remote.can_serve_calls, on_ready=on_ready)
+
+
+def _configuring(file: Path | None) -> Callable[[Remote], None]:
+    """Reads the file at once, so that a mistake in it shows before anything is started."""
+    if file is None:
+        return lambda remote: None
+    from mcpyard.services.cli.admin.changing import Proposal
+
+    proposal = Proposal.of_file(file)
+
+    def configure(remote: Remote) -> None:
+        proposal.apply(remote, yes=True)
+        print()
+
+    return configure
 
 
 def _require_free(port: int) -> None:
