@@ -50,6 +50,7 @@ class Meter:
             vitals=vitals,
             clients=tally.clients,
             principals=tally.principals if with_principals else {},
+            stored_records=tally.seen,
             refused_commands=tally.refused_commands,
             failed_sign_ins=tally.failed_sign_ins,
         )

@@ -47,6 +47,8 @@ class Exposition:
         workers = self._workers
         yield _family("calls", "counter", "Calls that have ended or were denied.", self._calls())
         yield self._durations()
+        stored = ((labels, reading.stored_records) for labels, reading in workers)
+        yield _family("stored_records", "counter", "Records that the worker has put in the call log.", stored)
         refused = ((labels, reading.refused_commands) for labels, reading in workers)
         yield _family("refused_commands", "counter", "Control-plane requests that were refused.", refused)
         failed = ((labels, reading.failed_sign_ins) for labels, reading in workers)

@@ -53,6 +53,7 @@ class Reading(Struct, kw_only=True):
     vitals: Vitals
     clients: dict[str, Usage]  # "" stands for no client: a composite as a whole, or a denial before any was found
     principals: dict[str, Usage]
+    stored_records: int
     refused_commands: int
     failed_sign_ins: int
 

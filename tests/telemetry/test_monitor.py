@@ -5,7 +5,7 @@ import socket
 
 import pytest
 
-from tests.support import Deployment, fetch, free_port, readiness, until
+from tests.support import Caller, Deployment, fetch, free_port, readiness, until
 
 
 @pytest.fixture(scope="module")
@@ -68,6 +68,20 @@ def test_a_draining_invoker_stays_live_and_is_not_ready(deployment, gate):
     gate.open()
     assert not held.result().get("isError")
     assert invoker.wait() == 0
+
+
+def test_a_lingering_gateway_is_not_ready_and_still_serves_on_connections_that_it_then_closes(watched):
+    client = watched.register()
+    key, gateway = watched.mint(clients=[client])["key"], watched.gateway("--linger-seconds", 600)
+
+    gateway.signal(signal.SIGTERM)
+
+    try:
+        until(lambda: fetch(f"{gateway.url}/readyz").headers["Connection"] == "close")
+        assert fetch(f"{gateway.url}/readyz").status == 503
+        assert Caller([f"{gateway.url}/mcp/{client}"], key).data("echo", word="hi") == {"word": "hi"}
+    finally:
+        gateway.kill()
 
 
 def test_an_invoker_with_no_port_loads_no_web_server(watched):
