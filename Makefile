@@ -10,7 +10,7 @@ APT = $(if $(filter 0,$(shell id -u)),,sudo) env DEBIAN_FRONTEND=noninteractive 
 apt-install = { command -v apt-get >/dev/null && $(APT) update && $(APT) install $(1); } \
 	|| { echo "Install $(1), then run make again." >&2; exit 2; }
 
-.PHONY: help install run test conformance bench docs lint format check-wheel programs
+.PHONY: help install run test conformance bench docs check-deploy lint format check-wheel programs
 
 help: ## List these targets
 	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/\1|\2/p' Makefile | awk -F'|' '{ printf "make %-12s %s\n", $$1, $$2 }'
@@ -42,6 +42,11 @@ lint: install ## Check style, types and the direction of imports
 format: install ## Mend what of the style can be mended by machine
 	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
+
+check-deploy: install ## Check the chart, the Compose file, its proxy and the alert rules with the real tools
+	@export PATH="$$PATH:$(CURDIR)/$(BIN):$(CURDIR)/.cache/deploy-tools/bin" \
+	&& sh tests/deploy/get-tools.sh .cache/deploy-tools \
+	&& $(BIN)/pytest --override-ini 'python_files=check_*.py' tests/deploy $(ARGS)
 
 # `build` makes the wheel from the sdist, so a file that is missing from either shows here.
 check-wheel: install ## Install the built wheel in an empty environment, and see it serve calls

@@ -48,6 +48,13 @@ class HttpServer:
         self._server = _Uvicorn(config)
         self._serving = asyncio.create_task(self._server.serve([self._socket]))
 
+    async def linger(self, seconds: float) -> None:
+        """Goes on serving while a load balancer notices the stop. Each response now closes its connection, so that
+        few are left idle for `drain` to close under a caller's next request."""
+        if seconds and self._server.started:
+            self._server.config.encoded_headers.append((b"connection", b"close"))
+            await asyncio.sleep(seconds)
+
     async def drain(self) -> None:
         """Takes no more connections, and waits for the requests that it has."""
         self._server.should_exit = True

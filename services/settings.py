@@ -35,6 +35,7 @@ class GatewaySettings(WorkerSettings):
     admin_token: str | None = field(default=None, repr=False)
     allowed_origins: frozenset[str] = frozenset()
     open: bool = False
+    linger_seconds: float = 0
 
 
 @dataclass(frozen=True, kw_only=True)

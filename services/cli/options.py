@@ -64,6 +64,16 @@ GraceSeconds = Annotated[
         help="How long calls in flight may take to finish once a worker is told to stop.",
     ),
 ]
+LingerSeconds = Annotated[
+    float,
+    typer.Option(
+        envvar="MCPYARD_LINGER_SECONDS",
+        metavar="SECONDS",
+        min=0,
+        max=3600,
+        help="How long a gateway that is told to stop still takes requests, with /readyz at 503 for its load balancer.",
+    ),
+]
 Data = Annotated[
     Path | None,
     typer.Option(

@@ -15,6 +15,7 @@ def gateway(
     open: options.Open = False,
     allowed_origins: options.AllowedOrigins = "",
     grace_seconds: options.GraceSeconds = GatewaySettings.grace_seconds,
+    linger_seconds: options.LingerSeconds = GatewaySettings.linger_seconds,
     monitor_host: options.MonitorHost = GatewaySettings.monitor_host,
     monitor_port: options.MonitorPort = None,
 ) -> None:
@@ -31,6 +32,7 @@ def gateway(
         open=open,
         allowed_origins=environment.origins(allowed_origins),
         grace_seconds=grace_seconds,
+        linger_seconds=linger_seconds,
         monitor_host=monitor_host,
         monitor_port=monitor_port,
     )

@@ -74,6 +74,7 @@ async def _gateway(settings: GatewaySettings) -> None:
     server.start(gateway, settings.grace_seconds)
     try:
         await _work(node, vault, stop)
+        await server.linger(settings.linger_seconds)
     finally:
         gateway.data_plane.listeners.close()
         await server.drain()

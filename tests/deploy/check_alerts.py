@@ -16,7 +16,9 @@ def watched(deploy, tmp_path_factory):
     config = {
         "global": {"scrape_interval": "500ms", "evaluation_interval": "500ms"},
         "rule_files": [str(deploy / "alerts.yaml")],
-        "scrape_configs": [{"job_name": "mcpyard", "static_configs": [{"targets": [f"127.0.0.1:{port}" for port in ports[:2]]}]}],
+        "scrape_configs": [
+            {"job_name": "mcpyard", "static_configs": [{"targets": [f"127.0.0.1:{port}" for port in ports[:2]]}]}
+        ],
     }
     (folder / "prometheus.yml").write_text(json.dumps(config))
     with Deployment(folder) as watched:

@@ -84,7 +84,9 @@ def test_a_worker_is_not_killed_before_it_has_drained(rendered):
 def test_it_ships_the_one_copy_of_the_nats_configuration_and_of_the_alerts(rendered, deploy):
     [config], [rules] = of_kind(rendered["defaults"], "ConfigMap"), of_kind(rendered["everything"], "PrometheusRule")
 
-    assert config["data"] == {path.name: path.read_text() for path in [*deploy.glob("nats/*.conf"), deploy / "start-nats.sh"]}
+    assert config["data"] == {
+        path.name: path.read_text() for path in [*deploy.glob("nats/*.conf"), deploy / "start-nats.sh"]
+    }
     assert rules["spec"] == yaml.safe_load((deploy / "alerts.yaml").read_text())
     assert rules["metadata"]["labels"]["release"] == "monitoring"
 

@@ -12,7 +12,12 @@ from tests.support.nats import nats_program
 
 
 def test_it_has_three_nats_nodes_two_gateways_two_invokers_and_a_proxy(services):
-    assert sorted(name.partition("-")[0] for name in services) == [*["gateway"] * 2, *["invoker"] * 2, *["nats"] * 3, "proxy"]
+    assert sorted(name.partition("-")[0] for name in services) == [
+        *["gateway"] * 2,
+        *["invoker"] * 2,
+        *["nats"] * 3,
+        "proxy",
+    ]
     assert [name for name, service in services.items() if service.get("ports")] == ["proxy"]
     assert "MCPYARD_ADMIN_TOKEN" not in services["invoker-1"]["environment"]
 

@@ -130,7 +130,7 @@ def _nats(program: Path, up: RunningUp, folder: DataFolder) -> Recipe:
 
 def _worker_environment(up: RunningUp, secret_keys: str) -> dict[str, str]:
     """This process's variables, with our own NATS and secrets in place of any that were meant for another."""
-    replaced = ("MCPYARD_NATS_", "MCPYARD_MONITOR_", ADMIN_TOKEN, SECRET_KEY)
+    replaced = ("MCPYARD_NATS_", "MCPYARD_MONITOR_", "MCPYARD_LINGER_", ADMIN_TOKEN, SECRET_KEY)
     inherited = {name: value for name, value in os.environ.items() if not name.startswith(replaced)}
     ours = {NATS_URL: up.nats_url, NATS_USER: up.nats_user, NATS_PASSWORD: up.nats_password, SECRET_KEY: secret_keys}
     return inherited | ours
