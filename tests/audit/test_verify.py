@@ -92,7 +92,7 @@ def test_a_foreign_file_says_so(foreign):
 
 
 def test_an_export_of_a_later_format_asks_for_an_upgrade():
-    with pytest.raises(BrokenLog, match="format 2. Upgrade"):
+    with pytest.raises(BrokenLog, match=r"format 2\. Upgrade"):
         verified(relinked([LINES[0].replace(b'"format":1', b'"format":2'), *LINES[1:]]))
 
 
