@@ -20,6 +20,7 @@ STATUS: Mapping[str, int] = MappingProxyType(
         Code.CONFLICT: 409,
         Code.TOO_LARGE: 413,
         Code.CONFIRMATION_REQUIRED: 428,
+        Code.OUTCOME_UNKNOWN: 504,  # not 503, which clients repeat by themselves
     }
 )
 STATUS_OTHERWISE = 503
