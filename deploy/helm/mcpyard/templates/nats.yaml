@@ -1,7 +1,7 @@
 {{- if not .Values.nats.external.url }}
 {{- $nats := list . "nats" }}
 {{- $name := printf "%s-nats" (include "mcpyard.name" .) }}
-{{- $files := (.Files.Glob "files/{nats/*.conf,start-nats.sh}").AsConfig }}
+{{- $files := printf "%s\n%s" (.Files.Glob "files/nats/*.conf").AsConfig (.Files.Glob "files/start-nats.sh").AsConfig }}
 apiVersion: v1
 kind: ConfigMap
 metadata: {{- include "mcpyard.metadata" $nats | nindent 2 }}
