@@ -25,7 +25,7 @@ x-nats-variables: &nats-variables
 
 x-worker: &worker
   image: mcpyard:0.1.0
-  build: { context: .., dockerfile: deploy/Dockerfile }
+  pull_policy: never # build it from the Dockerfile
   read_only: true
   cap_drop: [ALL]
   security_opt: ["no-new-privileges:true"]

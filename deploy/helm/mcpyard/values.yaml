@@ -34,7 +34,7 @@ invoker:
     limits: { cpu: "4", memory: 4Gi }
   maxSessions: 32 # at about 100 MB for a stdio server, as many as the memory limit holds
   cacheSize: 10Gi # for uvx and npx
-  credentialsSecret: "" # a Secret whose keys accounts may name as `credential_file`
+  credentialsSecret: "" # a Secret whose keys accounts may name as `credential_file`; every stdio server can read it
   env: []
   nodeSelector: {}
   tolerations: []
