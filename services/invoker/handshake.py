@@ -103,7 +103,8 @@ def _discovered(channel: Channel, probe: Pending) -> About | None:
 def _initialized(channel: Channel, reply: Reply) -> About:
     greeting = _read(reply)
     if greeting is None or not greeting.protocol_version:
-        raise StartFailed(f"It did not accept `initialize` ({_said(reply)}). Check that it is an MCP server.")
+        fix = "Check that it is an MCP server, and that `protocol` is not legacy for a modern one."
+        raise StartFailed(f"It did not accept `initialize` ({_said(reply)}). {fix}")
     channel.revision = greeting.protocol_version
     channel.notify("notifications/initialized")
     return _about(greeting, greeting.server_info, modern=False)

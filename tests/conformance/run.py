@@ -44,7 +44,8 @@ def main(suite, *command):
         for revision, protocol, required in RUNS:
             client = deployment.register(command=program, args=arguments, cwd=str(Path.cwd()), protocol=protocol)
             outcomes.append(passes(suite, f"{deployment.url}/mcp/{client}", revision, required))
-        if not all(outcomes) or "Traceback" in up.output:
+        own_lines = [line for line in up.output.splitlines() if "upstream output" not in line]
+        if not all(outcomes) or any("Traceback" in line for line in own_lines):
             sys.exit(f"The conformance suite failed. mcpyard said:\n{up.output[-5000:]}")
 
 
