@@ -6,7 +6,19 @@ callers of each era and an upstream of each era. Unless a test says otherwise th
 
 import pytest
 
-from tests.support import ERAS, LEGACY, MODERN, Gate, error_code, in_background, text_of, together, unique, until
+from tests.support import (
+    ERAS,
+    LEGACY,
+    MODERN,
+    Gate,
+    error_code,
+    in_background,
+    readiness,
+    text_of,
+    together,
+    unique,
+    until,
+)
 from tests.support.features import (
     FORM,
     UPDATED,
@@ -30,7 +42,8 @@ def upstream(request):
 
 @pytest.fixture
 def client(yard, upstream):
-    return librarian(yard, upstream)
+    yield (name := librarian(yard, upstream))
+    yard.sys("close_session", client=name)
 
 
 @pytest.fixture
@@ -64,10 +77,7 @@ def with_own_accounts(yard, client, enrol):
 
 
 def test_the_callers_do_meet_in_one_gateway_one_invoker_and_one_child(yard, ann, bob):
-    assert sorted(worker["worker"].partition(".")[0] for worker in yard.sys("metrics")["workers"]) == [
-        "gateway",
-        "invoker",
-    ]
+    assert (len(yard.urls), readiness(yard.url)["invokers"], len(yard.sys("metrics")["workers"])) == (1, 1, 2)
     assert ann.data("report")["pid"] == bob.data("report")["pid"]
 
 

@@ -109,5 +109,6 @@ def test_a_parked_call_whose_invoker_has_died_is_not_called_safe_to_repeat(clust
 
     cluster.the_invoker.kill()
     cluster.the_invoker.start()
+    until(lambda: cluster.the_invoker.output.count('"joined"') == 2)
 
     assert error_code(caller.result(method, params | {"requestState": state})) == "outcome_unknown"

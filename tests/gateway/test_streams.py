@@ -10,7 +10,8 @@ from tests.support.features import RESERVED, UPDATED, cancellations, follow, lib
 
 @pytest.fixture
 def client(yard, upstream):
-    return librarian(yard, upstream)
+    yield (name := librarian(yard, upstream))
+    yard.sys("close_session", client=name)
 
 
 @pytest.fixture
