@@ -284,6 +284,7 @@ def test_a_request_state_is_good_for_no_other_key_and_no_other_account(yard, cli
     yard.sys("set_account", client=client, account="other")
     yard.sys("update_key", id=ann.key_id, accounts={client: "other"})
     assert ann.rpc(method, params)["error"]["code"] == -32602
+    yard.sys("revoke_key", id=ann.key_id)  # or the call would wait for its answer until the deployment stops
 
 
 def test_cursors_do_not_cross(ann, bob):

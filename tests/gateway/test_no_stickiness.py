@@ -24,6 +24,13 @@ def caller(cluster, upstream, era):
     return cluster.caller(librarian(cluster, upstream), era=era, answer=says("me"))
 
 
+@pytest.fixture(scope="module")
+def access(cluster):
+    """A path and its key, made ahead, since commands are slow while a killed worker's lease runs out."""
+    client = librarian(cluster, LEGACY)
+    return f"/mcp/{client}", cluster.mint(clients=[client])["key"]
+
+
 def restart_gateways(cluster):
     for gateway in cluster.gateways:
         gateway.signal(signal.SIGTERM)
@@ -90,9 +97,9 @@ def test_all_that_a_caller_holds_outlasts_a_restart_of_every_gateway(cluster):
         assert modern.result(method, retry)["structuredContent"] == {"action": "decline"}
 
 
-def test_a_call_can_be_cancelled_after_its_gateway_has_died(cluster, gate):
-    caller, doomed = cluster.caller(client := librarian(cluster, LEGACY), era=LEGACY), cluster.gateway()
-    there = Caller([f"{doomed.url}/mcp/{client}"], caller.key, era=LEGACY)
+def test_a_call_can_be_cancelled_after_its_gateway_has_died(cluster, access, gate):
+    caller, doomed = cluster.connect(*access, era=LEGACY), cluster.gateway()
+    there = Caller([doomed.url + access[0]], caller.key, era=LEGACY)
     caller.session = there.session
 
     with there.send(*tool_call("plod", meta={"progressToken": 1}, gate=str(gate.path)), id="orphan") as stream:
@@ -102,13 +109,13 @@ def test_a_call_can_be_cancelled_after_its_gateway_has_died(cluster, gate):
     assert until(lambda: cancellations(caller)) == 1
 
 
-def test_a_parked_call_whose_invoker_has_died_is_not_called_safe_to_repeat(cluster):
-    caller = cluster.caller(librarian(cluster, LEGACY), era=MODERN, answer=says("me"))
+def test_a_parked_call_whose_invoker_has_died_is_not_called_safe_to_repeat(cluster, access):
+    caller = cluster.connect(*access, era=MODERN, answer=says("me"))
+    until(lambda: "error" not in caller.data("ask", message="Free?"))  # the child may owe a cancelled call
     method, params = tool_call("ask", message="Still there?")
     state = caller.rpc(method, params)["result"]["requestState"]
 
     cluster.the_invoker.kill()
     cluster.the_invoker.start()
-    until(lambda: cluster.the_invoker.output.count('"joined"') == 2)
 
     assert error_code(caller.result(method, params | {"requestState": state})) == "outcome_unknown"
