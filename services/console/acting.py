@@ -4,9 +4,10 @@ from msgspec import json
 from starlette.responses import RedirectResponse, Response
 
 from mcpyard.events.refusal import Code, Refusal
-from mcpyard.projections.reach import endpoints_of
+from mcpyard.projections.keys import KeyView
+from mcpyard.projections.reach import CONTROL_PATH, endpoints_of
 from mcpyard.services.audit.when import parse_when
-from mcpyard.services.console import guard
+from mcpyard.services.console import diffs, guard
 from mcpyard.services.console.actions import ACTIONS
 from mcpyard.services.console.cookies import Cookies, Notice
 from mcpyard.services.console.forms import Action, Texts
@@ -60,14 +61,16 @@ class Acting:
             status = STATUS.get(refusal.code, STATUS_OTHERWISE)
             return await self._renderer.page("form", status, visit=visit, action=action, texts=texts, refusal=refusal)
         if isinstance(result, Minted):
-            return await self._hand_over(visit, result)
+            key = visit.node.state.keys[result.id]
+            block = _host_configuration(visit, key, result.key)
+            return await self._renderer.page("minted", visit=visit, key=key, secret=result.key, block=block)
         return self._go_on(visit, action, texts, arguments, result)
 
     async def _ask(self, visit: Visit, action: Action, texts: Texts, arguments: Context) -> Response:
         """The form travels sealed, so that a secret in it is not written into the page."""
         sealed = self._cookies.sealer.seal(json.encode(texts), _binding(visit))
         fields = [field for field in action.fields if field.name in arguments or texts.get(field.name, "").strip()]
-        back = guard.own_page(texts.get("back", ""))
+        back = guard.own_page(texts.get("back", ""), visit.link(action.section))
         context = {"action": action, "fields": fields, "texts": texts, "sealed": sealed, "back": back}
         return await self._renderer.page("confirm", visit=visit, **context)
 
@@ -76,21 +79,6 @@ class Acting:
             return json.decode(self._cookies.sealer.open(sealed, _binding(visit)), type=dict[str, str])
         except Unsealable:
             raise Refusal(Code.FORBIDDEN, "That confirms another action, so nothing was done. Start again.") from None
-
-    async def _hand_over(self, visit: Visit, minted: Minted) -> Response:
-        key, headers = visit.node.state.keys[minted.id], visit.request.headers
-        origin = headers.get("origin") or f"http://{headers.get('host')}"
-        access = {"Authorization": f"Bearer {minted.key}"}
-        servers = {
-            endpoint.removeprefix("/mcp").strip("/").replace("-custom/", "bundle-") or "mcpyard": {
-                "type": "http",
-                "url": origin + endpoint,
-                "headers": access,
-            }
-            for endpoint in endpoints_of(key)
-        }
-        block = json.format(json.encode({"mcpServers": servers}), indent=2).decode() if servers else ""
-        return await self._renderer.page("minted", visit=visit, key=key, secret=minted.key, block=block)
 
     def _go_on(self, visit: Visit, action: Action, texts: Texts, arguments: Context, result: object) -> Response:
         words = {"switched": "enabled" if arguments.get("enabled") else "disabled", **arguments}
@@ -124,3 +112,14 @@ async def _opened_with(visit: Visit, action: Action, texts: Texts) -> Texts | No
         cause = "was changed while this form was open" if opened else "exists already"
         raise Refusal(Code.CONFLICT, f"{subject!r} {cause}, so nothing was stored. Open its page, and edit it there.")
     return opened
+
+
+def _host_configuration(visit: Visit, key: KeyView, secret: str) -> str:
+    """Each endpoint of the key, at the address by which the browser reaches the gateway."""
+    origin = visit.request.headers.get("origin") or f"http://{visit.request.headers.get('host')}"
+    servers: dict[str, Context] = {}
+    for endpoint in endpoints_of(key):
+        name = "mcpyard" if endpoint == CONTROL_PATH else endpoint.rpartition("/")[2]
+        server = {"type": "http", "url": origin + endpoint, "headers": {"Authorization": f"Bearer {secret}"}}
+        servers[endpoint if name in servers else name] = server
+    return diffs.pretty({"mcpServers": servers}) if servers else ""

@@ -28,9 +28,11 @@ class Field:
     options: Callable[[State], Iterable[str]] = lambda state: ()
     offered: Callable[[Actor], bool] = lambda actor: True
 
-    def choices(self, state: State) -> list[str]:
-        found = list(islice(self.options(state), MOST_OPTIONS + 1))
-        return found if len(found) <= MOST_OPTIONS else []
+    def checkboxes(self, state: State, text: str) -> dict[str, bool]:
+        """Each option, and whether it is chosen. The chosen come first and keep their order. Empty if too many."""
+        chosen = dict.fromkeys(kinds.lines(text), True)
+        others = sorted(set(islice(self.options(state), MOST_OPTIONS + 1)) - chosen.keys())
+        return chosen | dict.fromkeys(others, False) if len(chosen) + len(others) <= MOST_OPTIONS else {}
 
     def read(self, texts: Texts) -> Any:
         """None for a field that was left empty."""
@@ -59,6 +61,10 @@ class Action:
     def typed(self) -> bool:
         """False for one that is only a button."""
         return any(field.kind.widget != "hidden" for field in self.fields)
+
+    @property
+    def section(self) -> str:
+        return "/" + self.then.split("/")[1]
 
     def groups(self, actor: Actor) -> dict[str, list[Field]]:
         groups: dict[str, list[Field]] = {}

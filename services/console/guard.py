@@ -11,7 +11,7 @@ from starlette.requests import Request
 from mcpyard.events.refusal import Code, Refusal
 from mcpyard.services.console.entry import PATH
 
-MAX_FORM = 2 << 20
+MAX_FORM, MAX_SIGN_IN = 1 << 20, 16 << 10
 MAX_FIELDS = 2000
 
 HEADERS: Mapping[str, str] = MappingProxyType(
@@ -52,13 +52,13 @@ def own_page(target: str, otherwise: str = PATH) -> str:
     return target if _OWN_PAGE.fullmatch(target) else otherwise
 
 
-async def form_of(request: Request) -> dict[str, str]:
+async def form_of(request: Request, most: int = MAX_FORM) -> dict[str, str]:
     """A field that comes several times, as checkboxes do, gets a line for each."""
     body = bytearray()
     async for part in request.stream():
         body += part
-        if len(body) > MAX_FORM:
-            raise Refusal(Code.TOO_LARGE, f"The form is over {MAX_FORM >> 20} MiB. Send less.")
+        if len(body) > most:
+            raise Refusal(Code.TOO_LARGE, f"The form is over {most >> 10} KiB. Send less.")
     try:
         fields = parse_qs(body.decode(), keep_blank_values=True, errors="strict", max_num_fields=MAX_FIELDS)
     except ValueError:

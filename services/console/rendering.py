@@ -46,7 +46,7 @@ class Renderer:
         )
         self._jinja.globals.update(root=PATH, assets=self.assets)
         self._jinja.filters.update(time=_time, number=_number, ms=_ms, counted=_counted, summary=_summary)
-        self._jinja.filters.update(pretty=diffs.pretty)
+        self._jinja.filters.update(glimpse=diffs.glimpse)
         for name in self._jinja.list_templates():
             self._jinja.get_template(name)
 

@@ -98,7 +98,8 @@ class Site:
         target = guard.own_page(request.query_params.get("next", ""))
         if request.method != "POST":
             return await self._renderer.page("sign_in", problem=None)
-        principal = self._auth.holder_of((await guard.form_of(request)).get("secret", "").strip().encode())
+        form = await guard.form_of(request, guard.MAX_SIGN_IN)
+        principal = self._auth.holder_of(form.get("secret", "").strip().encode())
         if principal is None:
             self._auth.count_failure()
             return await self._renderer.page("sign_in", 401, problem="That is neither the admin token nor a live key.")

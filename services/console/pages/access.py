@@ -1,6 +1,6 @@
 """The matrix of keys against tools. Each cell is the access decision's own answer."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import groupby
 from operator import attrgetter
 from typing import NamedTuple
@@ -34,9 +34,13 @@ class Cell(NamedTuple):
 async def matrix(visit: Visit) -> Context:
     endpoint, since = visit.asked("endpoint"), visit.asked("since")
     before = await visit.control.past.at(parse_when(since)) if since else None
-    keys = [key async for key in paced(await search_keys(visit)) if not endpoint or endpoint in endpoints_of(key)]
-    offered = await visit.search(_columns(visit.state, before, endpoint), " ".join, "tools")
-    rows, columns = visit.sheet(keys, ROWS), visit.sheet(offered, COLUMNS, "columns")
+    moments = [visit.moment, before] if before else [visit.moment]
+    keys = await search_keys(visit)
+    if endpoint:
+        keys = [key async for key in paced(keys) if endpoint in _granted(moments, key)]
+    rows = visit.sheet(keys, ROWS)
+    offered = _columns(moments, [endpoint] if endpoint else _endpoints(moments, rows.items))
+    columns = visit.sheet(await visit.search(offered, " ".join, "tools"), COLUMNS, "columns")
     cells = [[_cell(visit.moment, before, key, column) for column in columns.items] async for key in paced(rows.items)]
     chosen = visit.state.keys.get(visit.asked("key"))
     place = Column(visit.asked("in"), visit.request.query_params.get("tool", ""))
@@ -53,13 +57,23 @@ async def matrix(visit: Visit) -> Context:
     }
 
 
-def _columns(state: State, before: Moment | None, only: str) -> Iterator[Column]:
+def _granted(moments: Sequence[Moment], key: KeyView) -> set[str]:
+    versions = filter(None, (moment.state.keys.get(key.id) for moment in moments))
+    return {endpoint for version in versions for endpoint in endpoints_of(version)}
+
+
+def _endpoints(moments: Sequence[Moment], keys: Sequence[KeyView]) -> list[str]:
+    """First those that the keys name: among a thousand clients, the rest would be an empty screen."""
+    named = {endpoint for key in keys for endpoint in _granted(moments, key)}
+    every = {BUNDLE_PATH + name for moment in moments for name in moment.state.bundles}
+    every |= {CLIENT_PATH + name for moment in moments for name in moment.state.clients}
+    return sorted(every & named) + sorted(every - named)
+
+
+def _columns(moments: Sequence[Moment], endpoints: Sequence[str]) -> Iterator[Column]:
     """With an earlier moment, the tools that have gone since are there too, to show who lost them."""
-    states = [state, before.state] if before else [state]
-    bundles = sorted({BUNDLE_PATH + name for each in states for name in each.bundles})
-    clients = sorted({CLIENT_PATH + name for each in states for name in each.clients})
-    for endpoint in [only] if only else [*bundles, *clients]:
-        names = {name for each in states for name in _names_at(each, endpoint)}
+    for endpoint in endpoints:
+        names = {name for moment in moments for name in _names_at(moment.state, endpoint)}
         yield from (Column(endpoint, name) for name in sorted(names))
 
 

@@ -1,15 +1,17 @@
 """The two logs, newest first."""
 
+from typing import get_args
+
 from msgspec import json
 
 from mcpyard.events.commit import Commit, Entry
 from mcpyard.projections.state import State
 from mcpyard.services.audit.past import paced
 from mcpyard.services.console.visit import PAGE_SIZE, Context, Visit
+from mcpyard.services.control.calls import Outcome
 from mcpyard.services.control.history import EventItem
 
 EVENTS_SHOWN = 6  # of one commit, which may hold thousands
-OUTCOMES = ("ok", "error", "denied", "cancelled", "unknown")
 CALL_FILTERS = ("key", "client", "account", "tool", "outcome", "since", "until")
 
 
@@ -37,7 +39,7 @@ def _row(state: State, commit: Commit) -> Context:
 
 def _label(state: State, entry: Entry) -> str:
     kind, _, name = entry.aggregate.partition("/")
-    return state.keys[name].grant.label if kind == "key" else name[:40]
+    return state.keys[name].grant.label if kind == "key" else name[:8] if kind == "document" else name
 
 
 async def calls(visit: Visit) -> Context:
@@ -49,5 +51,5 @@ async def calls(visit: Visit) -> Context:
         "calls": page.items[::-1],
         "older": page.next_cursor,
         "filtered": bool(filters),
-        "outcomes": ("", *OUTCOMES),
+        "outcomes": ("", *get_args(Outcome)),
     }
