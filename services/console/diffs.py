@@ -28,7 +28,7 @@ def pretty(value: object) -> str:
     that would not show are spelled out, and those that were spelled out for no reason are shown.
     """
     encoded = value if isinstance(value, bytes) else json.encode(value, order="deterministic")
-    with contextlib.suppress(RecursionError):  # then it is shown as it came
+    with contextlib.suppress(ValueError, RecursionError):  # then it is shown as it came
         encoded = json.format(encoded, indent=2)
     lines = _ESCAPES.sub(_unescaped, encoded.decode(errors="replace")).split("\n")
     text = "\n".join(line if line.isprintable() else "".join(map(_visible, line)) for line in lines)
