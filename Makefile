@@ -49,17 +49,19 @@ check-deploy: install ## Check the chart, the Compose file, its proxy and the al
 	&& $(BIN)/pytest --override-ini 'python_files=check_*.py' tests/deploy $(ARGS)
 
 # `build` makes the wheel from the sdist, so a file that is missing from either shows here.
-check-wheel: install ## Install the built wheel in an empty environment, and see it serve calls
+check-wheel: install ## Install the built wheel in an empty environment, and see it serve calls and pages
 	scratch=$$(mktemp -d) && trap 'rm -rf "$$scratch"' EXIT \
 	&& $(BIN)/python -m build --quiet --outdir "$$scratch" \
 	&& $(BIN)/python -m venv "$$scratch/venv" \
 	&& "$$scratch/venv/bin/pip" install --quiet --constraint constraints.txt "$$scratch"/*.whl \
-	&& MCPYARD_UNDER_TEST="$$scratch/venv/bin/mcpyard" $(BIN)/pytest --quiet tests/end_to_end/test_calls.py
+	&& MCPYARD_UNDER_TEST="$$scratch/venv/bin/mcpyard" $(BIN)/pytest --quiet \
+		tests/end_to_end/test_calls.py tests/console/test_pages.py
 
-# The tests run mcp-server-git, which needs git, and the README's example, which needs curl.
+# The tests run mcp-server-git, which needs git, the README's example, which needs curl, and the console in Chromium.
 programs:
 	@command -v git >/dev/null || $(call apt-install,git)
 	@command -v curl >/dev/null || $(call apt-install,curl)
+	@command -v chromium >/dev/null || command -v chromium-browser >/dev/null || $(call apt-install,chromium)
 
 # The suite needs Node 22, which is newer than Debian's, so that comes from npm too.
 .cache/conformance-%/.installed:

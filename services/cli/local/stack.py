@@ -161,6 +161,7 @@ def _greet(up: RunningUp, folder: DataFolder, remote: Remote, demo_server: Path 
         "mcpyard is ready. Ctrl-C stops it.\n\n"
         f"  control plane  {up.url}/mcp\n"
         f"  data plane     {up.url}/mcp/{{client}}\n"
+        f"  console        {up.url}/console\n"
         f"  admin token    in {up.admin_token_file or ADMIN_TOKEN}\n"
         f"  data           in {folder.path}\n",
         flush=True,

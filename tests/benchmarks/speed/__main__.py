@@ -3,13 +3,14 @@
 import sys
 
 from mcpyard.services.cli.process import allow_many_files
-from tests.benchmarks.speed import growth, strain, versus
+from tests.benchmarks.speed import console, growth, strain, versus
 from tests.benchmarks.speed.report import Report
 
 PARTS = {
     "versus": versus.run,
     "size": growth.run_size,
     "start": growth.run_start,
+    "console": console.run,
     "endurance": strain.run_endurance,
     "large": strain.run_large_results,
 }
