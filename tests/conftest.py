@@ -26,6 +26,12 @@ def era(request):
     return request.param
 
 
+@pytest.fixture(params=ERAS, ids=["to-legacy", "to-modern"])
+def upstream(request):
+    """The upstream's era, as `era` is the caller's."""
+    return request.param
+
+
 @pytest.fixture
 def gate(tmp_path):
     gate = Gate(tmp_path)

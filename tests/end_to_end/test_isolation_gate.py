@@ -7,7 +7,6 @@ callers of each era and an upstream of each era. Unless a test says otherwise th
 import pytest
 
 from tests.support import (
-    ERAS,
     LEGACY,
     MODERN,
     Gate,
@@ -33,11 +32,6 @@ from tests.support.features import (
 )
 
 LOGGED, PROGRESSED = "notifications/message", "notifications/progress"
-
-
-@pytest.fixture(params=ERAS, ids=["to-legacy", "to-modern"])
-def upstream(request):
-    return request.param
 
 
 @pytest.fixture

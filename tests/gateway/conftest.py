@@ -8,9 +8,3 @@ from tests.support.features import librarian
 def librarians(yard):
     """The name of a client for each era."""
     return {era: librarian(yard, era) for era in ERAS}
-
-
-@pytest.fixture(params=ERAS, ids=["to-legacy", "to-modern"])
-def upstream(request):
-    """The upstream's era, as `era` is the caller's."""
-    return request.param
