@@ -15,6 +15,7 @@ import httpx2
 
 from mcpyard.events.refusal import Refusal
 from mcpyard.services.invoker import http_failures, http_headers
+from mcpyard.services.invoker.http_failures import Unanswered
 from mcpyard.services.invoker.launch import Launch
 from mcpyard.services.invoker.upstream import Listener, NotDelivered, Outgoing, StartFailed, too_large
 from mcpyard.services.protocol import sse
@@ -99,15 +100,16 @@ class Remote:
             if self._opening is not None and not self._opening.done():
                 await asyncio.wait([self._opening])
             await self._exchange(message, id)
-            raise http_failures.unknown("ended its response with no result")  # which counts only if none came
+            raise Unanswered("ended its response with no result")  # which counts only if none came
         except Refusal as refusal:
             if isinstance(refusal, NotDelivered) and refusal.retry:
                 self._listener.expired()
-            self._listener.failed(id, refusal)
+            self._listener.failed(id, http_failures.as_told(refusal, message.method))
         except sse.TooLarge:
             self._listener.failed(id, too_large())
         except _BROKEN as error:
-            self._listener.failed(id, http_failures.unknown(f"broke off ({type(error).__name__})"))
+            broken = Unanswered(f"broke off ({type(error).__name__})")
+            self._listener.failed(id, http_failures.as_told(broken, message.method))
         finally:
             self._requests.pop(id, None)
 
@@ -149,11 +151,11 @@ class Remote:
         if SESSION in self._headers and http_failures.is_forgotten(status, body):
             self._forgotten = True
             raise NotDelivered("The upstream has forgotten its session; nothing was sent. Try again.", retry=True)
+        if status >= 500 and message.method == "subscriptions/listen":  # without it no change would be heard of
+            self._listener.expired()
         if status not in (401, 403, 429) and (error := http_failures.error_in(body)):
             self._listener.received(Reply(error=error).to(b"%d" % id))  # its own id may be null
             return
-        if message.method == "subscriptions/listen":  # a session that goes on without it would hear of no change
-            self._listener.expired()
         raise http_failures.of_status(status)
 
     def _note_answer(self, status: int, body: bytes) -> None:
@@ -163,7 +165,7 @@ class Remote:
         if not _is_stream(response):
             if not self._listener.received(body := await _body(response), id):
                 self._note_answer(response.status_code, body)
-                raise http_failures.unknown("answered with something that is not MCP")
+                raise Unanswered("answered with something that is not MCP")
             return
         events.restart()
         with contextlib.suppress(TimeoutError):

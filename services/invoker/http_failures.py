@@ -8,6 +8,7 @@ from mcpyard.services.invoker.upstream import NotDelivered
 from mcpyard.services.protocol import raw, results, rpc
 
 _OF_THE_TRANSPORT = (None, -32000, -32001, rpc.INVALID_REQUEST)  # the codes with which SDKs turn a session down
+_OF_A_START = ("server/discover", "initialize", "tools/list")
 _FIXES: Mapping[int, str] = MappingProxyType(
     {
         401: "Check the account's credential.",
@@ -18,6 +19,13 @@ _FIXES: Mapping[int, str] = MappingProxyType(
         429: "Try again later.",
     }
 )
+
+
+class Unanswered(Refusal):
+    def __init__(self, what: str) -> None:
+        message = f"The upstream {what}, and the call may have run. Check before you repeat it."
+        super().__init__(Code.OUTCOME_UNKNOWN, message)
+        self.what = what
 
 
 def error_in(body: bytes) -> bytes | None:
@@ -37,10 +45,13 @@ def is_forgotten(status: int, body: bytes) -> bool:
 
 def of_status(status: int) -> Refusal:
     if status >= 500:
-        return unknown(f"answered HTTP {status}")
+        return Unanswered(f"answered HTTP {status}")
     fix = "Redirects are not followed: give the final url." if status < 400 else _FIXES.get(status, "")
     return NotDelivered(f"The upstream refused the request with HTTP {status}. {fix}".strip(), retry=status == 401)
 
 
-def unknown(what: str) -> Refusal:
-    return Refusal(Code.OUTCOME_UNKNOWN, f"The upstream {what}, and the call may have run. Check before you repeat it.")
+def as_told(refusal: Refusal, method: str | None) -> Refusal:
+    """While a session starts there is no call that may have run, and an admin reads the message."""
+    if isinstance(refusal, Unanswered) and method in _OF_A_START:
+        return NotDelivered(f"The upstream {refusal.what}. Check the client's url, and the server's own log.")
+    return refusal

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from mcpyard.services.protocol.lines import MAX_MESSAGE, Lines, Overlong
 
-LONGEST_PAUSE_SECONDS = 30
+SHORTEST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS = 0.05, 30
 
 
 class TooLarge(Exception):
@@ -55,4 +55,4 @@ class Events:
         elif name == b"id":
             self._id = value or None
         elif name == b"retry" and value.isdigit():
-            self.pause_seconds = min(int(value[:9]) / 1000, LONGEST_PAUSE_SECONDS)
+            self.pause_seconds = min(max(int(value[:9]) / 1000, SHORTEST_PAUSE_SECONDS), LONGEST_PAUSE_SECONDS)

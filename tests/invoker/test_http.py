@@ -79,6 +79,7 @@ def test_a_page_that_is_not_mcp_is_quoted_to_the_admin(yard, serve):
 
     assert "not MCP" in problem
     assert "Welcome" in problem
+    assert "may have run" not in problem
 
 
 def test_a_server_that_is_not_there_is_stored_and_reported(yard):
@@ -192,6 +193,18 @@ def test_a_refresh_gets_past_a_forgotten_session(yard, serve):
     server.sessions.clear()
 
     assert yard.sys("refresh_client", client=client)["ready"]
+
+
+def test_a_session_that_can_no_longer_hear_of_changes_is_replaced(yard, serve, era):
+    server = serve(era)
+    client = server.register(yard)
+    server.sessions.clear()
+    server.on("subscriptions/listen", lambda handler, _: handler.reply(502))
+
+    server.hang_up()
+
+    until(lambda: not yard.sessions(client))
+    assert yard.caller(client).data("echo") == {}
 
 
 def test_a_closed_session_is_deleted_at_the_server(yard, serve):

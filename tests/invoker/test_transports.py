@@ -110,11 +110,11 @@ def test_a_call_that_times_out_is_cancelled_and_never_repeated(yard, upstream, g
     caller = yard.caller(upstream.register(timeout_seconds=1))
     before = upstream.cancellations(caller)
 
-    result = gate.hold(caller).result()
+    result = caller.call("wait", gate=str(gate.path))
 
     assert error_code(result) == "timeout"
     until(lambda: upstream.cancellations(caller) > before)
-    assert gate.arrivals == 1
+    assert until(lambda: gate.arrivals) == 1
 
 
 def test_a_closed_session_is_replaced_by_the_next_call(yard, upstream):

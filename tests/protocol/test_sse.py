@@ -26,7 +26,7 @@ def test_an_unfinished_event_does_not_move_the_place_to_resume_from():
     assert events.last_id == b"1"
 
 
-@pytest.mark.parametrize(("retry", "seconds"), [(b"250", 0.25), (b"9" * 50, 30), (b"soon", 1)])
+@pytest.mark.parametrize(("retry", "seconds"), [(b"250", 0.25), (b"0", 0.05), (b"9" * 50, 30), (b"soon", 1)])
 def test_a_server_chooses_the_pause_within_reason(retry, seconds):
     events = sse.Events()
 

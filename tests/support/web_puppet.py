@@ -59,6 +59,9 @@ class WebPuppet:
     def stop(self):
         self._server.shutdown()
         self._server.server_close()
+        self.hang_up()
+
+    def hang_up(self):
         for connection in self._server.connections:
             with suppress(OSError):
                 connection.shutdown(socket.SHUT_RDWR)
