@@ -51,11 +51,12 @@ class Node:
         await until(lambda: self.presence.current or self.replica.broken, float("inf"))
 
     async def leave(self) -> None:
-        if self._joined:
+        joined, self._joined = self._joined, False
+        if joined:
             await self._take_leave_of_gateways()
             await asyncio.gather(self.call_log.flush(5), self.link.flush(5))
         await self.tasks.close()
-        if self._joined:
+        if joined:
             await self.presence.leave()
         await self.connection.close()
 
