@@ -1,0 +1,86 @@
+"""Measures what each failure costs one busy caller: its longest wait for a success, and the calls that failed."""
+
+import asyncio
+import tempfile
+import time
+from collections import Counter
+from pathlib import Path
+
+import nats
+
+from tests.cluster.invokers import owner
+from tests.support import Deployment, Process, error_code, in_background
+from tests.support.nats import login_of
+
+ROUNDS = 3
+WATCH_SECONDS = 15  # longer than a lease, so that a cost that comes late is seen too
+
+
+class Cluster:
+    def __init__(self, deployment):
+        self.deployment, self.bus, self.links = deployment, deployment.nats(3, deployed=True), {}
+        for _ in range(2):
+            relays = [deployment.relay(port) for port in self.bus.ports]
+            self.links[deployment.invoker(MCPYARD_NATS_URL=",".join(relay.url for relay in relays))] = relays
+        deployment.gateway()
+        self.caller = deployment.caller(deployment.register())
+
+    def owner(self):
+        self.deployment.wait_for_invokers(2)
+        return owner(self.caller, self.links)
+
+    def leader(self):
+        """The NATS node that leads the call log, which every call needs."""
+        name = asyncio.run(self._leader_name())
+        return self.bus.nodes[self.bus.ports.index(int(name.removeprefix("nats-")))]
+
+    async def _leader_name(self):
+        async with await nats.connect(self.bus.urls, **login_of("auditor")) as connection:
+            while True:
+                group = (await connection.jetstream(timeout=30).stream_info("mcpyard_calls")).cluster
+                if group.leader and all(replica.current for replica in group.replicas):
+                    return group.leader
+                await asyncio.sleep(0.5)
+
+    def watch(self, failures):
+        """The longest time between two successes."""
+        began = last = time.monotonic()
+        longest = 0
+        while last < began + WATCH_SECONDS:
+            reply = self.caller.send("tools/call", {"name": "echo"})
+            if failure := error_code(reply.json()["result"]) if reply.status == 200 else reply.status:
+                failures[failure] += 1
+            else:
+                longest, last = max(longest, time.monotonic() - last), time.monotonic()
+            time.sleep(0.05)
+        return longest
+
+    def cut(self, invoker):
+        for relay in self.links[invoker]:
+            relay.cut()
+
+    def mend(self, invoker):
+        for relay in self.links[invoker]:
+            relay.mend()
+
+
+def main():
+    with tempfile.TemporaryDirectory() as folder, Deployment(Path(folder)) as deployment:
+        cluster = Cluster(deployment)
+        for who, choose in [("the owner", cluster.owner), ("the call log's leader", cluster.leader)]:
+            harms = {"stop": (Process.stop, Process.start), "kill": (Process.kill, Process.start)}
+            harms["freeze"] = (Process.freeze, Process.thaw)
+            if choose == cluster.owner:
+                harms["cut off"] = (cluster.cut, cluster.mend)
+            for name, (harm, heal) in harms.items():
+                waits, failures = [], Counter()
+                for _ in range(ROUNDS):
+                    victim, watching = choose(), in_background(cluster.watch, failures)
+                    harm(victim)
+                    waits.append(watching.result())
+                    heal(victim)
+                print(f"{name} {who}: {min(waits):.1f} to {max(waits):.1f} s; failed: {dict(failures)}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
