@@ -9,8 +9,9 @@ from pathlib import Path
 import nats
 
 from tests.cluster.invokers import owner
-from tests.support import Deployment, Process, error_code, in_background
+from tests.support import Deployment, Process, error_code, in_background, until
 from tests.support.nats import login_of
+from tests.support.processes import accepts_connections
 
 ROUNDS = 3
 WATCH_SECONDS = 15  # longer than a lease, so that a cost that comes late is seen too
@@ -31,6 +32,7 @@ class Cluster:
 
     def leader(self):
         """The NATS node that leads the call log, which every call needs."""
+        until(lambda: all(map(accepts_connections, self.bus.ports)))
         name = asyncio.run(self._leader_name())
         return self.bus.nodes[self.bus.ports.index(int(name.removeprefix("nats-")))]
 
