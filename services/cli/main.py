@@ -9,7 +9,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from mcpyard.services.cli import serve, up
-from mcpyard.services.cli.admin import configuring, nouns, using
+from mcpyard.services.cli.admin import configuring, nouns, terminal, using, wording
 from mcpyard.services.cli.audit import commands as audit
 from mcpyard.services.cli.errors import BAD_SETTINGS, FAILED, PREFIX, CommandError
 from mcpyard.services.settings import SettingsError
@@ -51,5 +51,5 @@ def main() -> None:
 
 
 def _fail(error: Exception, status: int) -> NoReturn:
-    print(f"{PREFIX}{error}", file=sys.stderr)
+    print(f"{PREFIX}{terminal.harmless(wording.translated(str(error)))}", file=sys.stderr)
     sys.exit(status)

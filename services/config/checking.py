@@ -52,27 +52,19 @@ def member(text: str) -> dict[str, str]:
 
 def _tidied(value: Any, schema: Schema) -> Any:
     kind = schema.get("type")
-    if value is None and kind == "object":
-        return {}
+    if value is None:  # a heading with nothing under it; but `expires_at:` alone must not come to mean never
+        return {} if kind == "object" else [] if kind == "array" else None
     if isinstance(value, dict):
-        return _tidied_mapping(value, schema)
+        fields, rest = schema.get("properties", {}), schema.get("additionalProperties") or {}
+        return {key: _tidied(inner, fields.get(key, rest)) for key, inner in value.items()}
     if isinstance(value, list):
         items = [_tidied(item, schema.get("items", {})) for item in value]
-        return [item for at, item in enumerate(items) if item not in items[:at]] if "uniqueItems" in schema else items
+        return list({repr(item): item for item in items}.values()) if "uniqueItems" in schema else items
     if isinstance(value, str) and "enum" in schema:
         return value.strip().lower()
     with contextlib.suppress(Mistake, ValueError):
         return _scalar(value, kind)
     return value
-
-
-def _tidied_mapping(value: dict[str, Any], schema: Schema) -> dict[str, Any]:
-    fields, rest = schema.get("properties", {}), schema.get("additionalProperties") or {}
-    return {
-        key: _tidied(inner, fields.get(key, rest))
-        for key, inner in value.items()
-        if inner is not None or key not in fields or fields[key].get("type") == "object"
-    }
 
 
 def _scalar(value: Any, kind: Any) -> Any:
@@ -109,6 +101,8 @@ def _explained(error: ValidationError) -> Iterator[Problem]:
 
 
 def _rule(keyword: str, bound: Any, given: Any, schema: Schema) -> str:
+    if given is None:
+        return "This has no value. Give it one, or leave it out."
     if keyword == "type":
         return f"This must be {' or '.join(map(_KINDS.__getitem__, [bound] if isinstance(bound, str) else bound))}."
     if keyword == "enum":

@@ -1,5 +1,6 @@
 """The commands about the configuration as a whole. The command line reads this table, so their work loads late."""
 
+import asyncio
 from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -10,7 +11,6 @@ from mcpyard.services.config import snapshot
 from mcpyard.services.config.differences import Difference
 from mcpyard.services.control.command import Arguments, Stored
 from mcpyard.services.control.fields import about
-from mcpyard.services.tasks import now
 
 if TYPE_CHECKING:
     from mcpyard.services.config.running import Aim
@@ -55,7 +55,9 @@ class ExportConfig(Arguments, kw_only=True):
     """
 
     async def run(self, context: "Context") -> Exported:
-        return Exported(position=context.state.position, configuration=snapshot.of_state(context.state, now()))
+        present = await context.past.at(None)
+        configuration = await asyncio.to_thread(snapshot.of_state, present.state, present.at)  # slow for a large one
+        return Exported(position=present.state.position, configuration=configuration)
 
 
 class _Declaring(Arguments, kw_only=True):

@@ -64,16 +64,17 @@ def _details(old: Fields, new: Fields, prefix: str = "") -> Iterator[str]:
         elif was is None:
             yield f"{name}: {_shown(now)}"
         elif name in _UNORDERED:
-            came, went = (
-                [item for item in now or () if item not in was],
-                [item for item in was if item not in (now or ())],
-            )
-            changes = [*(f"+{_shown(item)}" for item in came), *(f"-{_shown(item)}" for item in went)]
-            yield f"{name}: {' '.join(changes) or 'in another order'}"
+            yield f"{name}: {_came_and_went(was, now or [])}"
         elif isinstance(was, _Secret):
             yield f"{name}: {'(a new secret)' if now else '(removed)'}"
         else:
             yield f"{name}: {_shown(was)} -> {'(default)' if now is None else _shown(now)}"
+
+
+def _came_and_went(was: list[Any], now: list[Any]) -> str:
+    old, new = dict.fromkeys(map(_shown, was)), dict.fromkeys(map(_shown, now))
+    changes = [*(f"+{item}" for item in new if item not in old), *(f"-{item}" for item in old if item not in new)]
+    return " ".join(changes) or "in another order"
 
 
 def _shown(value: Any) -> str:

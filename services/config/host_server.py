@@ -37,6 +37,9 @@ _SPELLINGS = {
 _FIELDS = {spelling: field for field, spellings in _SPELLINGS.items() for spelling in spellings}
 _TYPES = {"stdio": "stdio", "local": "stdio", "http": "http", "remote": "http", "streamablehttp": "http"}
 _SHELL_VARIABLE = re.compile(r"^((?:Bearer )?)\$([A-Z_][A-Z0-9_]*)$")  # as Gemini CLI takes it
+_RUNS_THE_PROJECT = re.compile(
+    r"(\S*/)?(python[\d.]* (-u )?-m|(uv|poetry|pipenv|npm|pnpm|yarn|bun|deno|dotnet|cargo|go) (run|start|exec|task))\b"
+)
 _NO_SSE = (
     "it uses the older HTTP+SSE transport (sse), which is not spoken here. Give its Streamable HTTP `url`, often "
     'ending in /mcp, with "type": "http"; or run a stdio bridge such as mcp-remote as its `command`.'
@@ -147,12 +150,12 @@ class HostServer:
                 filled[-1] = at_home(self._references.fill(word, taken))
                 arguments += [mover.argument(filled[-1], filled[:-1], taken)] if len(filled) > 1 else []
         self._note_moves(mover, "arguments")
-        if cwd is None and any(map(self._is_relative_path, [*filled[1:], *self._env.values()])):
+        if cwd is None and self._needs_the_project(filled):
             cwd = self._references.workspace
         program = filled[0] if filled else ""
         if "/" in program and not re.match("/|[A-Za-z]:", program):
             program = str((cwd or self._references.workspace) / program)
-        return {"command": program, "args": arguments, "cwd": cwd and str(cwd)}
+        return {"command": program, "args": arguments} | ({"cwd": str(cwd)} if cwd else {})
 
     def _words(self) -> list[str]:
         with self._checking("args"):
@@ -166,6 +169,11 @@ class HostServer:
             self._note("`cmd /c` is left out, since invokers do not run on Windows.")
             return command_lines.split(words[2], words[3:], self._references).words
         return words
+
+    def _needs_the_project(self, words: list[str]) -> bool:
+        """Hosts run a server in the project's folder. Invokers may not have that, so it is asked for only at need."""
+        paths = [*words[1:], *self._env.values()]
+        return bool(_RUNS_THE_PROJECT.match(" ".join(words))) or any(map(self._is_relative_path, paths))
 
     def _is_relative_path(self, text: str) -> bool:
         path = text.rpartition("=")[2]

@@ -42,16 +42,20 @@ class ClientMatcher:
     def _define(self, name: str, fields: Fields) -> None:
         given = {field: value for field, value in fields.items() if field in _DEFINING}
         old = self._steps.state.clients.get(name)
+        if old is None:
+            self._steps.give(RegisterClient, name=name, **given)
+        else:
+            self._redefine(old, given, fields.get("accounts", {}))
         was = structs.asdict(old.definition) if old else {}
         for where, message in spotting.exposed(given, was) if not self._earlier else ():
             raise refused_at(("clients", name, *where), invalid(message))
-        if old is None:
-            self._steps.give(RegisterClient, name=name, **given)
-            return
+
+    def _redefine(self, old: ClientView, given: Fields, accounts: dict[str, Fields]) -> None:
+        name, was = old.name, structs.asdict(old.definition)
         given = dict.fromkeys(_OF_HOSTS if self._merge else _DEFINING) | given
         wanted = command(UpdateClient, {"name": name, **given}).definition(old.definition)
         if origin_of(wanted) != origin_of(old.definition):
-            self._clear_what_is_replaced(old, fields.get("accounts", {}))
+            self._clear_what_is_replaced(old, accounts)
         if changed := {field: value for field, value in structs.asdict(wanted).items() if value != was[field]}:
             self._steps.give(UpdateClient, name=name, **changed)
 

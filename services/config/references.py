@@ -12,7 +12,7 @@ from mcpyard.services.config.problems import Mistake, did_you_mean
 Prompt = Callable[[str], str]
 
 REFERENCE = re.compile(r"\$\$\{|\$\{((?:[^{}]|\{[^{}]*\})*)\}|\{((?:env|file):[^{}]+)\}")
-_VARIABLE = re.compile(r"(?:(?:env|localEnv)[:.])?([A-Za-z_]\w*)(?::?-(.*))?", re.DOTALL | re.ASCII)
+_VARIABLE = re.compile(r"(?:(?:env|localEnv)[:.])?([A-Za-z_]\w*)(?::-(.*))?", re.DOTALL | re.ASCII)
 _NO_SECRETS = ("HOME", "USER", "PWD", "TMPDIR")
 
 

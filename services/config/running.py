@@ -46,6 +46,7 @@ async def plan(context: Context, aim: Aim) -> Plan:
     actor = Actor.of(ADMIN, draft.state, draft.now) if blind else context.actor
     matcher = Matcher(Steps(draft, actor, context.vault), aim(draft.state, draft.now), blind=blind)
     matcher.run()
+    matcher.notes += [f"{it.client!r}: {it.problem}" for it in _not_offered(matcher.steps.state, matcher.goal)]
     return Plan(position=matcher.steps.before.position, **await _report(matcher))
 
 
@@ -85,7 +86,7 @@ async def _report(matcher: Matcher) -> dict[str, Any]:
     before, after = Moment(matcher.steps.before, at), Moment(matcher.steps.after(), at)
     comparison = Comparison(before, after, presume=True)
     return {
-        "changes": differences.between(before, after),
+        "changes": await asyncio.to_thread(differences.between, before, after),
         "access": [change async for id in paced(comparison.keys()) for change in comparison.of_key(id)],
         "unlisted": matcher.unlisted,
         "notes": matcher.notes,

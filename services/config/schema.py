@@ -61,10 +61,10 @@ def _fields(command: str, *in_the_path: str) -> Schema:
 
 
 def _plain(schema: Any) -> Any:
-    """Without the nulls of an update: in a configuration, a field is left out instead."""
+    """Without the nulls and defaults of a command: in a configuration, a field is left out instead."""
     if not isinstance(schema, dict):
         return schema
     choices = [choice for choice in schema.get("anyOf", ()) if choice.get("type") != "null"]
     if len(choices) == 1:
         schema = choices[0] | {word: value for word, value in schema.items() if word != "anyOf"}
-    return {word: _plain(value) for word, value in schema.items() if (word, value) != ("default", None)}
+    return {word: _plain(value) for word, value in schema.items() if word != "default"}

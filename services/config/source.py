@@ -1,13 +1,14 @@
 """A file that someone wrote, with the notes and problems that come up while it is read."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from mcpyard.services.config import syntax
-from mcpyard.services.config.problems import SHOWN, BadFile, Mistake, Problem, Where, listed
+from mcpyard.services.config.problems import BadFile, Mistake, Problem, Where, listed
 
 STDIN = "-"
 
@@ -20,7 +21,7 @@ class Source:
         self.notes: list[str] = []
         self.problems: list[Problem] = []
         try:
-            self._text = syntax.decode(sys.stdin.buffer.read() if piped else path.read_bytes())
+            self._text = syntax.unpasted(syntax.decode(sys.stdin.buffer.read() if piped else path.read_bytes()))
             self.data: Any = syntax.parse(self._text)
         except OSError as error:
             raise BadFile(f"Cannot read {self.name}: {error.strerror}.") from None
@@ -37,11 +38,15 @@ class Source:
 
     def insist_sound(self) -> None:
         if self.problems:
-            problems = list(dict.fromkeys(self.problems))
-            raise BadFile(listed([*map(self.located, problems[:SHOWN]), *map(str, problems[SHOWN:])]))
+            problems = sorted(dict.fromkeys(self.problems), key=lambda problem: self._line(problem.where) or 0)
+            raise BadFile(listed(list(map(self.located, problems))))
 
     def located(self, problem: Problem) -> str:
-        return f"{self._at(syntax.line_of(self._text, problem.where))}: {problem}"
+        return f"{self._at(self._line(problem.where))}: {problem}"
+
+    @cached_property
+    def _line(self) -> Callable[[Where], int | None]:
+        return syntax.lines_in(self._text)
 
     def _at(self, line: int | None) -> str:
         return f"{self.name}:{line}" if line else self.name

@@ -25,7 +25,8 @@ _CERTAIN = tuple(
         rf"""(?<![\w./@-]){_NAME}(?:=|: +(?!bearer |basic ))([^\s"'&;]+)""",
         rf"""(?<!\S)(?=-)(?!--no-){_NAME} +(?:"([^"]+)|'([^']+)|([^\s-]\S*))""",
         r"""\b(?:bearer|basic) +([^\s"']+)""",
-        r"://[^/\s:@]*:(?!\d+/)(\S+)@",
+        r"://[^/\s:@]*:(?!\d+/)(\S{1,200})@",
+        r"(?<![\w/:])\w+:(\S{1,200})@(?:tcp|unix)\(",
         r"https?://([^/\s:@]{16,})@",
         r"(?-i:(?<![\w/@.-])((?:sk-|[sr]k_(?:live|test)_|gh[pousr]_|github_pat_|glpat-|xox[a-z]-|sbp_|figd_|hf_|ntn_"
         r"|yard_|AKIA|AIza|eyJ)(?=[\w.-]*[\dA-Z])[\w.-]{16,}))",
@@ -69,8 +70,9 @@ def exposed(new: Mapping[str, Any], old: Mapping[str, Any]) -> Iterator[Problem]
     cause = "This looks like a secret, and a client's definition is readable in the log for ever."
     fix = "Write ${NAME} in its place, and put NAME in the `env` of the client's accounts."
     arguments, url = new.get("args") or (), new.get("url") or ""
+    known = set(old.get("args", ()))
     for index, argument in enumerate(arguments):
-        if argument not in old.get("args", ()) and in_argument(argument, arguments[:index]):
+        if argument not in known and in_argument(argument, arguments[index - 1 : index]):
             yield Problem(("args", index), f"{cause} {fix}")
     if url != old.get("url") and any(is_secret(url[start:end], name) for (start, end), name in url_pieces(url)):
         yield Problem(("url",), f"{cause} {fix}")

@@ -7,7 +7,7 @@ from typing import TypeVar
 import msgspec
 from msgspec.structs import replace
 
-from mcpyard.events.refusal import Refusal
+from mcpyard.events.refusal import Code, Refusal
 from mcpyard.projections.draft import Draft
 from mcpyard.projections.state import State
 from mcpyard.services.bus.store import MAX_STORED
@@ -51,6 +51,8 @@ class Steps:
         known = len(self.draft.entries)
         self.draft.settle()
         self._size += sum(len(msgspec.json.encode(entry)) + 1 for entry in self.draft.entries[known:])
+        if self._size > _ROOM:
+            raise _Placed(Code.INVALID_ARGUMENTS, _TOO_LARGE)
 
     def doubt_tools(self, client: str) -> None:
         """Lets any name pass as one of its tools: what it offered before a change says nothing of what it will."""
@@ -63,8 +65,6 @@ class Steps:
             yield
         except Refusal as refusal:
             raise refused_at(where, refusal) from None
-        if self._size > _ROOM:
-            raise invalid(_TOO_LARGE)
 
 
 def command(kind: type[C], fields: Fields) -> C:
@@ -76,7 +76,7 @@ def command(kind: type[C], fields: Fields) -> C:
 
 
 class _Placed(Refusal):
-    pass
+    """It says what it is about already."""
 
 
 def refused_at(where: Where, refusal: Refusal) -> Refusal:

@@ -6,7 +6,8 @@ The parsers' own messages show the line that they stopped at, which may hold a s
 import json
 import re
 import tomllib
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
+from functools import partial
 from typing import Any, Self
 
 import yaml
@@ -18,6 +19,8 @@ _COMMENT = re.compile(rf"({_STRING})|//[^\n]*|/\*.*?\*/|^[ \t]*#[^\n]*|[\xa0\u20
 _LAST_COMMA = re.compile(rf"({_STRING})|,(?=\s*(?:[}}\]]|\Z))")
 _JSON = re.compile(rf"\s*(\{{|\[\s*[\[{{\]]|{_STRING}\s*:\s*\{{)")
 _TOML = re.compile(r"""(\s*#.*\n)*\s*(\[.+\]\s*(#.*)?$|[\w."'-]+\s*=)""", re.MULTILINE)
+_FENCED = re.compile(r"(\s*)```\w*(.*)```\s*", re.DOTALL)
+_BEFORE_A_VALUE = re.compile(r"^[ \xa0-]*([\w.-]+[ \xa0]*[:=][ \xa0]*)?", re.MULTILINE)
 _JSON_FIXES = (
     ("[“”‘’]", 'Use straight quotes (") for the curly ones.'),  # noqa: RUF001
     (r'\\[^"\\/bfnrt]', "Write each backslash twice."),
@@ -60,6 +63,13 @@ def decode(content: bytes) -> str:
     return re.sub(r"\r+\n|\r", "\n", text).lstrip("\ufeff").rstrip("\x1a\0")
 
 
+def unpasted(text: str) -> str:
+    """Without what comes along from a web page: a Markdown fence, and no-break spaces before a value."""
+    if fenced := _FENCED.fullmatch(text):
+        text = fenced[1] + fenced[2]
+    return _BEFORE_A_VALUE.sub(lambda found: found[0].replace("\xa0", " "), text)
+
+
 def parse(text: str) -> Any:
     try:
         if _JSON.match(bare := _plain_json(text)):
@@ -69,14 +79,22 @@ def parse(text: str) -> Any:
         raise Malformed("It is nested too deeply, or holds itself. Flatten it.") from None
 
 
-def line_of(text: str, where: Where) -> int | None:
-    """The line of the value at `where`, or of the nearest that holds it. TOML's parser keeps no lines."""
+def as_yaml(data: Any) -> bytes:
+    return yaml.dump(data, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=120).encode()
+
+
+def lines_in(text: str) -> Callable[[Where], int | None]:
+    """Gives the line of a value, or of the nearest that holds it. YAML's parser finds them in JSON too; not in TOML."""
     if _JSON.match(bare := _plain_json(text)):
         text = _braced(bare).replace("\t", " ")
     try:
-        node, line = yaml.compose(text, yaml.SafeLoader), None
+        return partial(_line_of, yaml.compose(text, yaml.SafeLoader))
     except yaml.YAMLError:
-        return None
+        return lambda where: None
+
+
+def _line_of(node: yaml.Node, where: Where) -> int | None:
+    line = None
     for step in where:
         if isinstance(node, yaml.MappingNode):
             found = [(key, value) for key, value in node.value if key.value == step]
@@ -148,6 +166,16 @@ def _yaml(text: str) -> Any:
 def _fix(text: str, line: int, fixes: tuple[tuple[str, str], ...]) -> str | None:
     culprit = "".join(text.split("\n")[line - 1 : line])
     return next((fix for pattern, fix in fixes if re.search(pattern, culprit)), None)
+
+
+class _Dumper(yaml.SafeDumper):
+    """Indents lists as people do, and escapes the line breaks of Unicode, which would not read back."""
+
+    def increase_indent(self, flow: bool = False, indentless: bool = False) -> None:
+        super().increase_indent(flow, False)
+
+    def represent_scalar(self, tag: str, value: str, style: str | None = None) -> yaml.ScalarNode:
+        return super().represent_scalar(tag, value, style if value.isprintable() else '"')
 
 
 class _Loader(yaml.SafeLoader):

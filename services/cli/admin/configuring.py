@@ -65,17 +65,14 @@ def export(as_json: AsJson = False, data: options.Data = None) -> None:
 
     Each secret reads (sealed), and applying that keeps the stored one.
     """
-    import yaml
-
     from mcpyard.services.cli.remote import Remote
+    from mcpyard.services.config.syntax import as_yaml
 
     configuration = Remote.find(data).command("sys_export_config")["configuration"]
     if as_json:
         terminal.show_json(configuration)
     else:
-        typer.echo(
-            yaml.safe_dump(configuration, sort_keys=False, allow_unicode=True, width=120, encoding="utf-8"), nl=False
-        )
+        typer.echo(as_yaml(configuration), nl=False)
 
 
 @commands.command()

@@ -30,7 +30,7 @@ class _Server(Form):
     example = "For example: mcpyard client add time -- uvx mcp-server-time"
 
     def parameters(self) -> list[Parameter]:
-        words = typer.Argument(metavar="[URL | -- PROGRAM ARGS...]", help="Short for --url, or --command and --arg.")
+        words = typer.Argument(metavar="URL | -- PROGRAM ARG", help="Short for --url, or --command and --arg.")
         return [parameter("words", list[str] | None, words)]
 
     def complete(self, arguments: dict[str, Any], typed: dict[str, Any]) -> None:

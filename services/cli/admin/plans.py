@@ -1,8 +1,7 @@
 """A plan, and what came of it, as people read them."""
 
 from collections import Counter
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 from mcpyard.services.cli.admin.results import Item, indented
 from mcpyard.services.cli.admin.terminal import say
@@ -43,26 +42,19 @@ def _section(title: str, lines: Sequence[str], *, first: bool = False) -> None:
         say("\n".join([f"{title}:" if first else f"\n{title}:", *(f"  {line}" for line in lines)]))
 
 
-def _access(change: Item) -> list[str]:
-    return [
-        f"{mark} {change['label']} {verb} {change['endpoint']}: {_ways(change[field])}"
-        for field, mark, verb in (("gained", "+", "gains at"), ("lost", "-", "loses at"))
-        if change[field]
-    ]
-
-
-def _ways(ways: list[Item]) -> str:
-    by_account: dict[str | None, dict[str, Any]] = {}
-    for way in ways:
-        by_account.setdefault(way["account"], {})[_name(way)] = None
-    return "; ".join(_some([*names]) + (f" as {account}" if account else "") for account, names in by_account.items())
+def _access(change: Item) -> Iterator[str]:
+    for field, mark, verb in (("gained", "+", "gains"), ("lost", "-", "loses")):
+        for account in dict.fromkeys(way["account"] for way in change[field]):
+            names = dict.fromkeys(_name(way) for way in change[field] if way["account"] == account)
+            running = f" as {account}" if account else ""
+            yield f"{mark} {change['label']} at {change['endpoint']}{running} {verb} {_some([*names])}"
 
 
 def _name(way: Item) -> str:
     if way["client"] is None:
         return f"the role {way['name']}"
     if way["name"] is None:
-        return "the endpoint"
+        return "access"
     return f"every tool of {way['client']}" if way["name"] == "*" else str(way["name"])
 
 

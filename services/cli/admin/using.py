@@ -28,9 +28,9 @@ Accounts = Annotated[
 
 @commands.command()
 def status(as_json: AsJson = False, data: options.Data = None) -> None:
-    """Show whether the gateway can serve calls, and how each client is.
+    """Show how the gateway and each client are.
 
-    Exits 1 if it cannot.
+    Exits 1 if the gateway cannot serve calls.
     """
     from mcpyard.services.cli.admin import overview
     from mcpyard.services.cli.remote import Remote
@@ -42,9 +42,9 @@ def status(as_json: AsJson = False, data: options.Data = None) -> None:
 @commands.command()
 def call(
     name: Name,
-    tool: Annotated[str | None, typer.Argument(metavar="[TOOL]", help="Without it, the tools are listed.")] = None,
+    tool: Annotated[str | None, typer.Argument(metavar="TOOL", help="Without it, the tools are listed.")] = None,
     arguments: Annotated[
-        list[str] | None, typer.Argument(metavar="[NAME=VALUE...]", help="Or one JSON object, or @FILE.")
+        list[str] | None, typer.Argument(metavar="NAME=VALUE", help="Or one JSON object, or @FILE.")
     ] = None,
     accounts: Accounts = None,
     confirm: Annotated[bool, typer.Option("--confirm", help="Confirm a sensitive tool.")] = False,
@@ -71,7 +71,7 @@ def connect(
     accounts: Accounts = None,
     data: options.Data = None,
 ) -> None:
-    """Print the configuration that connects an MCP host to an endpoint.
+    """Print an MCP host's configuration for an endpoint.
 
     Without --mint, it takes the key from the host's variable MCPYARD_KEY.
     """

@@ -1,5 +1,6 @@
 """Makes a command line of each row of the table."""
 
+import re
 from inspect import Parameter, Signature
 from pathlib import Path
 from typing import Any, cast
@@ -54,7 +55,8 @@ class _Line:
         cast(Any, run).__signature__ = Signature(listed)
         run.__annotations__ = {entry.name: entry.annotation for entry in listed}
         description = self._verb.summary or wording.translated(self._command.description)
-        group.command(self._verb.name, help=f"{description}\n\n{self._form.example}".strip())(run)
+        summary = re.split(r"[.:;] |, (?:and|each|with) ", description)[0].removesuffix(".") + "."
+        group.command(self._verb.name, help=f"{description}\n\n{self._form.example}".strip(), short_help=summary)(run)
 
     def _common(self) -> list[Parameter]:
         shared = {"as_json": (terminal.AsJson, False), "data": (options.Data, None)}
