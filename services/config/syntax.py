@@ -93,7 +93,7 @@ def lines_in(text: str) -> Callable[[Where], int | None]:
         return lambda where: None
 
 
-def _line_of(node: yaml.Node, where: Where) -> int | None:
+def _line_of(node: yaml.Node | None, where: Where) -> int | None:
     line = None
     for step in where:
         if isinstance(node, yaml.MappingNode):

@@ -1,27 +1,30 @@
 """The README's examples work as they are printed."""
 
-import json
 import re
-import subprocess
+import sys
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 README = (ROOT / "README.md").read_text()
 
 
-def test_the_shell_example_ends_with_a_working_key(deployment, tmp_path):
-    deployment.up(MCPYARD_ADMIN_TOKEN=None, MCPYARD_DATA=None, XDG_DATA_HOME=None, HOME=tmp_path)
-    [example] = re.findall(r"```sh\n(sys\(\).*?)```", README, re.DOTALL)
-    script = example.replace("http://127.0.0.1:8420", deployment.url)
+def test_one_file_and_one_command_give_two_teams_their_own_credentials(deployment, tmp_path):
+    [(file, command)] = re.findall(r"```yaml\n(.*?)```\s+```sh\n(.*?)```", README, re.DOTALL)
+    (tmp_path / "yard.yaml").write_text(file)
+    (tmp_path / ".venv").symlink_to(sys.prefix)
+    *assignments, program, verb, flag, name = command.split()
+    assert ((tmp_path / program).exists(), verb) == (True, "up")
 
-    printed = subprocess.check_output(
-        ["sh", "-ec", script], cwd=ROOT, env={"HOME": tmp_path, "PATH": deployment.env["PATH"]}
-    )
+    up = deployment.up(flag, name, **dict(assignment.split("=") for assignment in assignments))
 
-    registered, account, minted = (json.loads(line)["result"]["structuredContent"] for line in printed.splitlines())
-    assert registered["ready"]
-    assert account["ready"]
-    assert "git_status" in deployment.connect("/mcp/git", minted["key"]).tools()
+    keys = dict(re.findall(r"(\w+) team +(yard_\S+)", up.output))
+    assert len(deployment.connect("/mcp-custom/reading", keys["docs"]).tools()) == 3
+    assert deployment.connect("/mcp/git", keys["docs"]).send("tools/list").status == 403
+    assert "git_commit" in deployment.connect("/mcp/git", keys["ops"]).tools()
+    for team, session in zip(("docs", "ops"), deployment.sessions("git"), strict=True):
+        variables = Path(f"/proc/{session['pid']}/environ").read_text().split("\0")[:-1]
+        assert [pair for pair in variables if not pair.startswith("PATH=")] == [f"GIT_TOKEN=token-of-{team}"]
+    assert "token-of" not in up.output
 
 
 def test_every_page_is_linked_and_every_link_has_its_page():
