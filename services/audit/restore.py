@@ -1,30 +1,43 @@
 """Loads an export into empty logs, byte for byte, so that heads that were kept still verify."""
 
 import asyncio
+import contextlib
 from collections.abc import AsyncIterator, Callable
 
 from mcpyard.events.commit import BrokenLog
 from mcpyard.events.refusal import Code, Refusal
 from mcpyard.services.audit.export_file import ExportFile
 from mcpyard.services.audit.logs import Item, batch_in
+from mcpyard.services.bus.connection import BusError
 from mcpyard.services.bus.restoring import Restoring, note_restore, unfinished_restore
 from mcpyard.services.bus.store import CALLS_SUBJECT, EVENTS_SUBJECT, LEASE_SECONDS, Store
-from mcpyard.services.bus.streams import Stream
+from mcpyard.services.bus.streams import Missing, Stream
 
 WINDOW_MESSAGES, WINDOW_BYTES = 32, 2 << 20  # sent before their answers are awaited
+PATIENCE_SECONDS = 30
 
 _START_AFRESH = "Restore into a new NATS, or a new --data folder."
 
 
 async def restore(store: Store, export: ExportFile, link: str) -> None:
     """`link` is the last of the file, which has been verified whole. Goes on from where an earlier try stopped."""
-    await store.ensure()
+    await _ensure(store)
     restoring = await _begin(store, link)
     await _fill(store.events, 0, export.commits(), lambda _: EVENTS_SUBJECT)
     await _fill(store.calls, restoring.calls_after, export.batches(), _subject_of)
     if export.link != link:
         raise BrokenLog(f"The file changed while it was being loaded. {_START_AFRESH}")
     await note_restore(store, None)
+
+
+async def _ensure(store: Store) -> None:
+    """A worker waits for its streams for ever; a person wants to hear why they do not come."""
+    with contextlib.suppress(Missing):
+        await store.events.info()
+    try:
+        await asyncio.wait_for(store.ensure(), PATIENCE_SECONDS)
+    except TimeoutError:
+        raise BusError("the streams could not be created") from None
 
 
 async def _begin(store: Store, link: str) -> Restoring:

@@ -1,6 +1,8 @@
 """`who-can`, `state` and `diff`: the commands that ask the event log about a moment."""
 
+import sys
 from collections.abc import Iterator
+from datetime import datetime
 
 from msgspec.structs import asdict
 
@@ -11,6 +13,7 @@ from mcpyard.services.audit.past import paced
 from mcpyard.services.audit.when import parse_when
 from mcpyard.services.cli.audit.output import Form, Report, Row, as_json, text_of
 from mcpyard.services.cli.audit.sources import Source
+from mcpyard.services.cli.errors import PREFIX
 
 _CHANGE = ("change", "label", "key", "endpoint", "name", "client", "tool", "account")
 
@@ -45,6 +48,9 @@ async def _moments(source: Source, *given: str) -> tuple[History, list[Moment]]:
     async with source.open("Reading") as logs:
         history = await History.of(logs)
         await logs.skip_batches()
+    if any(isinstance(when, datetime) and when > logs.header.at for when in whens):
+        ended = text_of(logs.header.at)
+        print(f"{PREFIX}warning: the logs end at {ended}. This takes it that nothing changed after.", file=sys.stderr)
     end = Moment(history.state, logs.header.at)
     return history, [end if when is None else await history.past.at(when) for when in whens]
 

@@ -101,7 +101,7 @@ def _in_brief(commit: CommitItem) -> list[str]:
         for event in commit.events
         if not event.aggregate.startswith("document/")
     ]
-    return said + [f"{documents} definitions"] * bool(documents)
+    return said + [f"documents={documents}"] * bool(documents)
 
 
 def _subjects(data: Row) -> list[str]:
@@ -161,7 +161,7 @@ def _call_row(item: CallItem, state: State, form: Form) -> Row:
     row = asdict(item) | {"label": _label(state, item.principal or "")}
     if form != Form.TABLE:
         return row
-    what = item.tool or (item.method if item.principal else f"{item.count} failed sign-ins")
+    what = item.tool or (item.method if item.principal else f"failed sign-ins: {item.count}")
     return row | {"caller": row["label"] or item.principal, "what": what}
 
 
