@@ -42,8 +42,11 @@ async def export_to(logs: Logs, path: Path) -> Verified:
         with path.open("wb") as stream:
             return await export(logs, stream)
     path = path.resolve()
-    _refuse_to_overwrite(path)
-    descriptor, name = tempfile.mkstemp(dir=path.parent, prefix=".mcpyard-export-")
+    try:
+        _refuse_to_overwrite(path)
+        descriptor, name = tempfile.mkstemp(dir=path.parent, prefix=".mcpyard-export-")
+    except OSError as error:
+        raise SettingsError(f"Cannot write {path}: {error.strerror}. Choose another place.") from None
     draft = Path(name)
     try:
         with os.fdopen(descriptor, "wb") as file:

@@ -6,12 +6,15 @@ from typing import Protocol
 
 from msgspec import Struct
 
+from mcpyard.events.client import ClientRegistered
 from mcpyard.events.commit import BrokenLog, Chain, Commit
 from mcpyard.events.records import FORMAT, Batch, Ended
 from mcpyard.projections.state import State
 from mcpyard.services.audit.past import Past
 
 Meter = Callable[[int, int], object]  # told how much is done, and of how much; 0 where that is not known
+
+_NO_ZONE = "This has a time with no zone, which mcpyard never writes."
 
 
 def no_meter(done: int, total: int) -> None:
@@ -49,6 +52,7 @@ class History:
     def __init__(self) -> None:
         self.chain, self.state = Chain(), State()
         self.commits: list[bytes] = []
+        self.clients: set[str] = set()  # deleted ones too
         self.past = Past(self.commits, self.state)
 
     @classmethod
@@ -67,6 +71,9 @@ class History:
         except (KeyError, ValueError):
             cause = f"The commit at position {self.chain.position} contradicts the ones before it."
             raise broken(item.place, cause) from None
+        if commit.at.tzinfo is None:
+            raise broken(item.place, _NO_ZONE)
+        self.clients.update(event.name for event in events if isinstance(event, ClientRegistered))
         self.commits.append(item.stored)
         return commit
 
@@ -79,7 +86,7 @@ def batch_in(item: Item) -> Batch:
     if batch.format != FORMAT:
         raise broken(item.place, f"The batch has format {batch.format}. Upgrade mcpyard to read it.")
     if any(not isinstance(dated, Ended) and dated.at.tzinfo is None for dated in (batch, *batch.records)):
-        raise broken(item.place, "The batch has a time with no zone, which mcpyard never writes.")
+        raise broken(item.place, _NO_ZONE)
     return batch
 
 

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 from msgspec import Meta, Struct
 
+from mcpyard.events.client import Client
 from mcpyard.events.commit import BrokenLog
 from mcpyard.events.refusal import Code, Refusal
 from mcpyard.services.audit.call_pages import Mark, Pager
@@ -16,6 +17,7 @@ from mcpyard.services.control import lookups
 from mcpyard.services.control.command import invalid
 from mcpyard.services.control.fields import KeyId, Name, ToolName, about
 from mcpyard.services.control.paging import Listing
+from mcpyard.services.tasks import now
 
 if TYPE_CHECKING:
     from mcpyard.services.control.control import Context
@@ -53,8 +55,7 @@ class CallsTail(Listing, kw_only=True):
     after: Annotated[Short, about("The `resume` of an earlier page: go forward from there.")] | None = None
 
     async def run(self, context: "Context") -> CallPage:
-        if self.key is not None:
-            lookups.key(context.state, self.key)
+        self._require_known(context)
         wanted, (forward, mark) = self._filter(), self._start()
         if self.cursor is None:
             await asyncio.sleep(2 * LINGER_SECONDS)  # the outcome of a call that has just returned is on its way
@@ -69,6 +70,15 @@ class CallsTail(Listing, kw_only=True):
             return CallPage(items, _cursor("after", later), _cursor("after", later) if later < pager.end else None)
         items, earlier = await pager.before(mark or pager.end, self.limit)
         return CallPage(items, _cursor("after", pager.end), _cursor("before", earlier) if earlier else None)
+
+    def _require_known(self, context: "Context") -> None:
+        """A slip of the pen must not read as "no calls". A deleted client still has its records."""
+        if self.key is not None:
+            lookups.key(context.state, self.key)
+        if self.client is None or self.client in context.state.clients:
+            return
+        if not context.node.replica.ledger.load(Client, self.client, now()).version:
+            lookups.client(context.state, self.client)
 
     def _start(self) -> tuple[bool, Mark | None]:
         given = self.after if self.cursor is None else self.cursor

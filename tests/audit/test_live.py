@@ -42,6 +42,21 @@ def test_a_bad_argument_of_the_tail_is_refused(yard, slip):
     assert yard.refusal("calls_tail", **slip) == "invalid_arguments"
 
 
+def test_a_deleted_client_keeps_its_calls_and_one_that_never_was_is_not_found(yard):
+    client = yard.register()
+    yard.connect(f"/mcp/{client}", yard.mint()["key"]).send("tools/list")
+    yard.sys("delete_client", name=client)
+
+    assert [item["outcome"] for item in yard.items("calls_tail", client=client)] == ["denied"]
+    assert yard.refusal("calls_tail", client=unique()) == "not_found"
+
+
+def test_an_export_goes_through_a_pipe(yard):
+    export = yard.cli("audit", "export", "-")
+
+    assert yard.cli("audit", "verify", "--file", "-", input=export.stdout).returncode == 0
+
+
 def test_all_that_the_other_tests_have_done_exports_verifies_and_replays(yard, audit, tmp_path):
     yard.caller(yard.register()).call("echo")
     file = tmp_path / "export.jsonl"

@@ -119,6 +119,7 @@ def test_a_file_lists_calls_by_label_and_outcome_and_the_newest_changes(offline)
         (["state", "--at", "noon"], 2, "names no moment"),
         (["state", "--at", "2999-01-01T00:00:00Z"], 0, "the logs end at"),
         (["calls", "--key", "eve"], 1, "No key has this id or label"),
+        (["calls", "--client", "crn"], 1, "Did you mean 'crm'"),
         (["tail", "--follow"], 2, "cannot be followed"),
         (["tail", "--json", "--csv"], 2, "Give one"),
     ],

@@ -14,18 +14,22 @@ from mcpyard.services.audit.past import paced
 from mcpyard.services.cli.audit.output import Form, Report, as_json
 from mcpyard.services.cli.audit.sources import STANDARD, Source
 from mcpyard.services.cli.errors import CommandError
+from mcpyard.services.settings import SettingsError
 
 _KEEP = "Keep this head where the admins cannot change it, and give it to `mcpyard audit verify --head` later:"
 
 
 async def export(source: Source, path: Path, json: bool) -> None:
+    piped = path in (STANDARD, Path("/dev/stdout"))
+    if piped and sys.stdout.isatty():
+        raise SettingsError("An export is not for a terminal. Give a file's name, or pipe it into a program.")
     async with source.open("Exporting") as logs:
-        if path == STANDARD:
+        if piped:
             verified = await exporting.export(logs, sys.stdout.buffer)
         else:
             verified = await exporting.export_to(logs, path)
     said = as_json(verified) if json else f"Exported {counts_of(verified)}.\n{_KEEP}\n{verified.head}"
-    print(said, file=sys.stderr if path == STANDARD else sys.stdout)
+    print(said, file=sys.stderr if piped else sys.stdout)
 
 
 async def verify(source: Source, head: str | None, retention_days: float | None, json: bool) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 from msgspec.structs import asdict
 
 from mcpyard.events.commit import Commit
-from mcpyard.events.refusal import Code, Refusal
+from mcpyard.events.refusal import Code, Refusal, not_found
 from mcpyard.projections.state import State
 from mcpyard.services.audit.call_pages import Mark, Pager
 from mcpyard.services.audit.calls import CallItem, Filter, Joiner
@@ -39,8 +39,10 @@ class CallQuery:
     until: str | None
     limit: int | None
 
-    def filter(self, state: State) -> Filter:
-        keys = None
+    def filter(self, history: History) -> Filter:
+        keys, state, client = None, history.state, self.exact["client"]
+        if client is not None and client not in history.clients:
+            raise not_found("client", client, history.clients, "There never was one in these logs.")
         if self.key is not None:
             keys = frozenset(key.id for key in state.keys.values() if self.key in (key.id, key.grant.label))
             if not keys:  # not quoted back: it may be a secret given by mistake
@@ -62,7 +64,7 @@ async def tail(source: Source, after: int | None, limit: int | None, follow: boo
 async def calls(source: Source, query: CallQuery, follow: bool, form: Form) -> None:
     async with _opened(source, follow) as logs:
         history = await History.of(logs)
-        wanted = query.filter(history.state)
+        wanted = query.filter(history)
         if not isinstance(logs, LiveLogs):
             items = _newest(_all(logs, wanted), query.limit) if query.limit else _all(logs, wanted)
         elif follow:
