@@ -22,8 +22,6 @@ from mcpyard.services.tasks import now
 if TYPE_CHECKING:
     from mcpyard.services.control.control import Context
 
-__all__ = ["CallItem", "CallPage", "CallsTail"]
-
 Short = Annotated[str, Meta(max_length=200)]
 Outcome = Literal["ok", "error", "denied", "cancelled", "unknown"]
 
