@@ -45,7 +45,7 @@ class Way(Struct, frozen=True, gc=False):
         return self.name or "", self.client or "", self.tool or "", self.account or ""
 
 
-class Change(Struct, frozen=True):
+class Change(Struct, frozen=True, gc=False):
     """What one key gained and lost at one endpoint."""
 
     key: str
@@ -55,7 +55,7 @@ class Change(Struct, frozen=True):
     lost: tuple[Way, ...]
 
 
-class Holder(Struct, frozen=True):
+class Holder(Struct, frozen=True, gc=False):
     """A key that reaches a tool at an endpoint, under these names: the tool's own, an alias, or a composite's."""
 
     key: str

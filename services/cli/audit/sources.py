@@ -1,6 +1,7 @@
 """Where the logs are: in a file, in the NATS that the variables name, or in that of a local `up`."""
 
 import asyncio
+import gc
 import io
 import os
 import sys
@@ -94,6 +95,7 @@ def run(work: Coroutine[Any, Any, None]) -> None:
     """Runs a command, and turns what it may meet into a message and an exit status."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
+    gc.set_threshold(100_000)  # the state only grows and has no cycles, so walking it again and again finds nothing
     try:
         asyncio.run(work)
     except BrokenLog as error:
