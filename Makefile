@@ -10,7 +10,7 @@ APT = $(if $(filter 0,$(shell id -u)),,sudo) env DEBIAN_FRONTEND=noninteractive 
 apt-install = { command -v apt-get >/dev/null && $(APT) update && $(APT) install $(1); } \
 	|| { echo "Install $(1), then run make again." >&2; exit 2; }
 
-.PHONY: help install run test conformance bench docs check-deploy lint format check-wheel programs
+.PHONY: help install run test conformance bench bench-audit docs check-deploy lint format check-wheel programs
 
 help: ## List these targets
 	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/\1|\2/p' Makefile | awk -F'|' '{ printf "make %-12s %s\n", $$1, $$2 }'
@@ -29,6 +29,9 @@ conformance: install $(SUITE)/.installed ## Run the official MCP suite through t
 bench: install ## Measure speed and memory beside npm's mcp-proxy; ARGS name parts
 	@command -v npm >/dev/null || $(call apt-install,npm)
 	$(BIN)/python -m tests.benchmarks.speed $(ARGS)
+
+bench-audit: install ## Measure export, verify and replay on a million calls
+	$(BIN)/python -m tests.benchmarks.audit
 
 docs: install ## Write the pages that are made from the code
 	$(BIN)/python -m mcpyard.services.control.reference > docs/control-plane.md
