@@ -10,7 +10,7 @@ APT = $(if $(filter 0,$(shell id -u)),,sudo) env DEBIAN_FRONTEND=noninteractive 
 apt-install = { command -v apt-get >/dev/null && $(APT) update && $(APT) install $(1); } \
 	|| { echo "Install $(1), then run make again." >&2; exit 2; }
 
-.PHONY: help install run test conformance bench bench-audit docs check-deploy lint format check-wheel programs
+.PHONY: help install run test chaos failover conformance bench bench-audit docs check-deploy lint format check-wheel programs
 
 help: ## List these targets
 	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/\1|\2/p' Makefile | awk -F'|' '{ printf "make %-12s %s\n", $$1, $$2 }'
@@ -25,6 +25,12 @@ test: install programs ## Run the tests; ARGS go to pytest
 
 conformance: install $(SUITE)/.installed ## Run the official MCP suite through the gateway; ARGS start another stdio server
 	$(BIN)/python -m tests.conformance.run $(SUITE) $(ARGS)
+
+chaos: install ## Kill, freeze and cut off the parts of a cluster, and check its history; try ARGS=--help
+	$(BIN)/python -m tests.chaos $(ARGS)
+
+failover: install ## Measure what the loss of an invoker or a NATS node costs a caller
+	$(BIN)/python -m tests.benchmarks.failover
 
 bench: install ## Measure speed and memory beside npm's mcp-proxy; ARGS name parts
 	@command -v npm >/dev/null || $(call apt-install,npm)
