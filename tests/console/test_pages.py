@@ -109,12 +109,14 @@ def test_calls_are_filtered_and_counted_on_the_overview(yard, admin):
         return [int(number.replace(",", "")) for number in found.groups()]
 
     client = yard.register()
-    caller = yard.connect(f"/mcp/{client}", yard.mint(label=(label := unique()), clients=[client])["key"])
+    key = yard.mint(label=(label := unique()), clients=[client])
+    caller = yard.connect(f"/mcp/{client}", key["key"])
     calls, errors = counted()
     for tool in ("echo", "echo", "complain"):
         caller.call(tool)
     until(lambda: counted()[1] > errors)
     assert counted()[0] == calls + 3
+    yard.sys("revoke_key", id=key["id"])
     assert admin.read("/calls", key=label).count(f"/mcp/{client}") == 3
     failed = admin.read("/calls", client=client, outcome="error")
     assert ("complain" in failed, "echo" in failed) == (True, False)

@@ -44,8 +44,9 @@ def _label(state: State, entry: Entry) -> str:
 
 async def calls(visit: Visit) -> Context:
     filters = {name: value for name in CALL_FILTERS if (value := visit.asked(name))}
-    if labelled := visit.state.keys.labelled(filters.get("key", ""), visit.moment.at):
-        filters["key"] = labelled.id
+    if "key" in filters and filters["key"] not in visit.state.keys:  # a label, which stands for its newest key
+        labelled = [key.id async for key in paced(visit.state.keys.values()) if key.grant.label == filters["key"]]
+        filters["key"] = labelled[-1] if labelled else filters["key"]
     page = await visit.execute("calls_tail", {**filters, "limit": PAGE_SIZE, "cursor": visit.asked("cursor") or None})
     return {
         "calls": page.items[::-1],
