@@ -68,7 +68,7 @@ def test_a_key_is_minted_used_and_revoked_and_its_access_shows_again_at_the_earl
 
     press(page, "Keys")
     press(page, "Mint a key")
-    page.get_by_label("Label").fill(label)
+    page.get_by_label("Label", exact=True).fill(label)
     if page.get_by_label("Clients, typed").count():  # as other tests add clients, there may be too many for checkboxes
         page.get_by_label("Clients, typed").fill(puppet["name"])
     else:
