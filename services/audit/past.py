@@ -19,6 +19,7 @@ from mcpyard.services.tasks import now
 T = TypeVar("T")
 
 SLICE_SECONDS = 0.001
+TURNS = 6  # of the event loop between slices: about what one call needs, so that it waits for one slice only
 RECENT = 4  # states kept because they were asked for
 MILESTONES = 8  # at most this many more, spread over the log, so that a step back does not start from nothing
 BEGINNING = datetime.fromtimestamp(0, UTC)
@@ -32,12 +33,13 @@ _DATED = json.Decoder(_Dated)
 
 
 async def paced(items: Iterable[T]) -> AsyncIterator[T]:
-    """The items, with a turn for other tasks whenever making and using them has taken a slice of time."""
+    """The items, with turns for other tasks whenever making and using them has taken a slice of time."""
     end = time.perf_counter() + SLICE_SECONDS
     for item in items:
         yield item
         if time.perf_counter() > end:
-            await asyncio.sleep(0)
+            for _ in range(TURNS):
+                await asyncio.sleep(0)
             end = time.perf_counter() + SLICE_SECONDS
 
 
