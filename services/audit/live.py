@@ -1,13 +1,12 @@
 """Both logs in NATS, up to where they ended when they were opened. This only reads."""
 
-import contextlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator
 
 from mcpyard.services.audit.logs import Header, History, Item, Meter, broken, no_meter
 from mcpyard.services.bus.connection import BusError, Connection
 from mcpyard.services.bus.retention import Retention
 from mcpyard.services.bus.store import Store
-from mcpyard.services.bus.streams import Stream
+from mcpyard.services.bus.streams import Stored, Stream
 from mcpyard.services.tasks import now
 
 ITEMS_AT_A_TIME = 256
@@ -18,6 +17,7 @@ class LiveLogs:
         self.store, self.header = store, header
         self.calls = calls  # the sequences of the batches that are yet to be read
         self._meter = meter
+        self._reader: AsyncGenerator[Stored] | None = None
         self._read, self._total = 0, header.position + len(calls)
 
     @classmethod
@@ -30,30 +30,48 @@ class LiveLogs:
         return cls(store, Header(at=now(), position=position, retention_seconds=retention), calls, meter)
 
     async def commits(self) -> AsyncIterator[Item]:
-        async for item in _commits(self.store.events, 1, self.header.position):
+        async for item in self._commits(1, self.header.position):
             yield item
             self._count()
 
     async def batches(self) -> AsyncIterator[Item]:
         begun = False
-        async with contextlib.aclosing(self.store.calls.read(self.calls.start, self.calls.stop - 1)) as messages:
-            async for stored in messages:
-                await self._skip_to(stored.seq, begun)
-                self.calls, begun = self.calls[1:], True
-                yield Item(place_of_batch(stored.seq), stored.data)
-                self._count()
+        async for stored in await self._messages(self.store.calls, self.calls.start, self.calls.stop - 1):
+            await self._skip_to(stored.seq, begun)
+            self.calls, begun = self.calls[1:], True
+            yield Item(place_of_batch(stored.seq), stored.data)
+            self._count()
         await self._skip_to(self.calls.stop, begun)
 
     async def read_on(self, history: History) -> None:
         """Moves both ends to the present: `history` gets the new commits, and `batches` will give the new batches."""
         stop = (await sequences(self.store.calls)).stop
         position = (await self.store.events.info()).state.last_seq
-        async for item in _commits(self.store.events, len(history.commits) + 1, position):
+        async for item in self._commits(len(history.commits) + 1, position):
             history.add(item)
         self.calls = range(self.calls.start, max(stop, self.calls.start))
 
     async def skip_batches(self) -> None:
         """Nothing depends on them."""
+
+    async def aclose(self) -> None:
+        """Ends a read that was left half way, while there is still a connection to say so on."""
+        if self._reader is not None:
+            await self._reader.aclose()
+
+    async def _messages(self, stream: Stream, first: int, last: int) -> AsyncIterator[Stored]:
+        await self.aclose()
+        self._reader = stream.read(first, last)
+        return self._reader
+
+    async def _commits(self, first: int, last: int) -> AsyncIterator[Item]:
+        async for stored in await self._messages(self.store.events, first, last):
+            if stored.seq != first:
+                break
+            yield Item(f"position {first} of the event log", stored.data)
+            first += 1
+        if first <= last:
+            raise broken(f"position {first} of the event log", "The commit was removed.")
 
     def _count(self) -> None:
         self._read += 1
@@ -68,17 +86,6 @@ class LiveLogs:
         if begun:
             raise BusError("retention removed records of the call log faster than they were read")
         self.calls = range(sequence, self.calls.stop)
-
-
-async def _commits(events: Stream, first: int, last: int) -> AsyncIterator[Item]:
-    async with contextlib.aclosing(events.read(first, last)) as messages:
-        async for stored in messages:
-            if stored.seq != first:
-                break
-            yield Item(f"position {first} of the event log", stored.data)
-            first += 1
-    if first <= last:
-        raise broken(f"position {first} of the event log", "The commit was removed.")
 
 
 async def sequences(stream: Stream) -> range:

@@ -1,9 +1,16 @@
 """`mcpyard audit` and sys_calls_tail beside running workers."""
 
+import asyncio
 import json
+import re
+import subprocess
 
 import pytest
 
+from mcpyard.services.bus.store import CALLS_SUBJECT, Store
+from mcpyard.services.cli.audit.sources import connected
+from mcpyard.services.settings import NatsSettings
+from tests.audit.stories import Story
 from tests.support import PROGRAM, unique, until
 from tests.support.nats import variables_of
 
@@ -115,6 +122,30 @@ def test_the_read_only_user_can_audit_and_cannot_restore(deployment, audit):
     assert len(audit(deployment, "calls", "--limit", 3, **auditor)["items"]) == 3
     done = deployment.cli("restore", "export.jsonl", **auditor)
     assert (done.returncode, "as the user `gateway`" in done.stderr) == (1, True)
+
+
+def test_a_read_that_stops_half_way_ends_cleanly(deployment):
+    story, settings = Story.told(rounds=20), NatsSettings(urls=tuple(deployment.nats().urls))
+    for _ in range(20):
+        story.call(100)
+    del story.batches[30]
+
+    async def plant():
+        async with connected(settings, "gateway") as connection:
+            await (store := Store(connection)).ensure()
+            for position, stored in enumerate(story.ledger.commits, 1):
+                await store.append_commit(stored, position)
+            for stored in story.batches:
+                await store.calls.publish(f"{CALLS_SUBJECT}.planted", stored)
+
+    asyncio.run(plant())
+    broken = deployment.cli("audit", "verify")
+    pipeline = ["sh", "-c", '"$0" audit calls | head -1', PROGRAM]
+    unread = subprocess.run(pipeline, env=deployment.env, capture_output=True, text=True)
+
+    assert broken.returncode == 1
+    assert re.fullmatch(r"mcpyard: At sequence 3\d of the call log: .* removed, added or moved\.\n", broken.stderr)
+    assert (unread.stdout.split()[0], unread.stderr) == ("AT", "")
 
 
 def test_a_head_outlives_the_records_that_retention_takes(deployment, audit):

@@ -6,7 +6,7 @@ import io
 import os
 import sys
 from collections.abc import AsyncIterator, Coroutine, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import aclosing, asynccontextmanager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -40,8 +40,11 @@ class Source:
                 with opened_export(self.file, meter) as export:
                     yield export
             else:
-                async with connected(self._nats(), "auditor") as connection:
-                    yield await _live(connection, meter)
+                async with (
+                    connected(self._nats(), "auditor") as connection,
+                    aclosing(await _live(connection, meter)) as live,
+                ):
+                    yield live
 
     def _nats(self) -> NatsSettings:
         if names_a_cluster(self.data):
