@@ -40,6 +40,7 @@ class Remote:
     @classmethod
     def find(cls, data: Path | None = None) -> Self:
         """The gateway that the variables name, else the local `up`. That one's token is sent to no other address."""
+        data = data or (Path(folder) if (folder := os.environ.get("MCPYARD_DATA")) else None)
         up, token = DataFolder(data).running(), bearer(ADMIN_TOKEN)
         url = _given_url() or (up.url if up else f"http://127.0.0.1:{GatewaySettings.port}")
         if token is None and up and up.admin_token_file and url.replace("//localhost:", "//127.0.0.1:") == up.url:

@@ -126,6 +126,8 @@ def _json(text: str) -> Any:
     try:
         return json.loads(_braced(text), parse_float=Number, object_pairs_hook=_without_repeats)
     except json.JSONDecodeError as error:
+        if "property name" in error.msg and re.match(r"[\w']", error.doc[error.pos :]):
+            return _yaml(error.doc.replace("\t", " "))  # which takes {name: 'value'}
         fix = _fix(text, error.lineno, _JSON_FIXES) or "Look for a missing comma, quote or bracket here or just above."
         raise Malformed(f"This is not valid JSON: {error.msg.removesuffix(' at')}. {fix}", error.lineno) from None
     except ValueError:

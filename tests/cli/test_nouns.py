@@ -77,6 +77,7 @@ def test_a_key_is_printed_alone_opens_its_bundle_and_is_revoked_by_label(yard, c
 
     assert caller.tools().keys() == {"say", name}
     assert f"{client}/echo=say" in printed(yard, "bundle", "list")
+    assert f"Did you mean {name!r}?" in yard.cli("key", "revoke", name.upper()).stderr
     printed(yard, "key", "revoke", name)
     assert caller.send("tools/list").status == 401
 
@@ -120,6 +121,15 @@ def test_call_with_a_key_meets_the_guards_that_a_caller_meets(yard, client):
     assert "--confirm" in unconfirmed.stderr
     assert elsewhere.stderr.startswith("mcpyard: The call to /mcp/another failed")
     assert printed(yard, "call", client, "blob", "size=3", "--confirm", **as_caller)
+
+
+def test_call_asks_which_account_when_there_is_no_default(yard):
+    name = yard.register()
+    yard.sys("set_account", client=name, account="docs", credential="of-docs")
+    yard.sys("set_bundle", name=(kit := unique("kit")), tools=[{"client": name, "tool": "report", "as": "report"}])
+
+    assert f"--account: {name}=docs" in yard.cli("call", kit, "report").stderr
+    assert "of-docs" in printed(yard, "call", kit, "report", "--account", f"{name}=docs")
 
 
 def test_connect_mints_a_key_that_opens_the_endpoint(yard, client):

@@ -54,6 +54,7 @@ def in_the_clear(client):
         {"context_servers": {"time": {"command": {"path": "uvx", "args": ["mcp-server-time"], "env": None}}}},
         {"MCPServers ": {"time": {"Command": " uvx ", "ARGS": ["mcp-server-time"]}}},
         {"time": SERVER},
+        "{mcpServers: {\n\ttime: {command: 'uvx', args: ['mcp-server-time']}, // mine\n}}",
         '"mcpServers": {"time": {"command": "uvx", "args": ["mcp-server-time"]}},',
         'model = "m"\n[mcp_servers.time]\ncommand = "uvx"\nargs = ["mcp-server-time"]',
         "mcpServers:\n- name: time\n  command: uvx\n  args: [mcp-server-time]",

@@ -28,15 +28,18 @@ class Endpoint:
         if self.is_bundle and not all(client for client, _, _ in pairs):
             raise typer.BadParameter("For a bundle, write CLIENT=ACCOUNT.", param_hint="--account")
         chosen = {client or self.name: account for client, _, account in pairs}
-        if not self.is_bundle and not chosen:
-            self._insist_on_default(remote)
+        for client in self._clients(remote) if not chosen else ():
+            if client["accounts"] and "default" not in client["accounts"]:
+                choices = (f"{client['name']}={name}" if self.is_bundle else name for name in client["accounts"])
+                raise CommandError(f"Choose the account to run as with --account: {', '.join(choices)}.")
         grant = {"bundles" if self.is_bundle else "clients": [self.name], "accounts": chosen}
         return remote.command("sys_mint_key", **grant, **fields)
 
-    def _insist_on_default(self, remote: Remote) -> None:
-        accounts = remote.command("sys_get_client", name=self.name)["accounts"]
-        if accounts and "default" not in accounts:
-            raise CommandError(f"Choose the account to run as with --account: {', '.join(accounts)}.")
+    def _clients(self, remote: Remote) -> list[dict[str, Any]]:
+        bundles = remote.items("sys_list_bundles") if self.is_bundle else []
+        names = {tool["client"] for bundle in bundles if bundle["name"] == self.name for tool in bundle["tools"]}
+        wanted = names if self.is_bundle else {self.name}
+        return [client for client in remote.items("sys_list_clients") if client["name"] in wanted]
 
 
 def find(remote: Remote, given: str) -> Endpoint:

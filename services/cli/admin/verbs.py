@@ -14,6 +14,7 @@ from mcpyard.services.cli.admin import parameters, results, terminal, wording
 from mcpyard.services.cli.admin.forms import Form, form_of
 from mcpyard.services.cli.admin.parameters import parameter
 from mcpyard.services.cli.admin.wording import Verb
+from mcpyard.services.cli.errors import CommandError
 from mcpyard.services.cli.remote import Remote
 from mcpyard.services.config.problems import Mistake, did_you_mean
 from mcpyard.services.control.command import Command
@@ -102,7 +103,10 @@ class _Line:
 
 
 def _key_id(remote: Remote, given: str) -> str:
-    """People know a key by its label. Of those with one label, only the newest can be live."""
+    """People know a key by its label. Of several with one label, the live one is meant, else the newest."""
     keys = remote.items("sys_list_keys")
-    labelled = sorted((key for key in keys if key["label"] == given), key=lambda key: not key["revoked"])
-    return str(labelled[-1]["id"]) if labelled and all(key["id"] != given for key in keys) else given
+    ids = {key["label"]: key["id"] for key in sorted(keys, key=lambda key: results.state_of(key) == "live")}
+    ids |= {key["id"]: key["id"] for key in keys}
+    if given not in ids:  # not quoted back: it may be a secret given by mistake
+        raise CommandError(f"No key has this label or id.{did_you_mean(given, ids)} sys_list_keys lists them.")
+    return str(ids[given])
