@@ -36,6 +36,10 @@ _SPELLINGS = {
 }
 _FIELDS = {spelling: field for field, spellings in _SPELLINGS.items() for spelling in spellings}
 _TYPES = {"stdio": "stdio", "local": "stdio", "http": "http", "remote": "http", "streamablehttp": "http"}
+_NOT_OF = {
+    "stdio": ("url", "headers", "env_http_headers", "bearer_token", "bearer_token_env_var"),
+    "http": ("command", "args", "cwd"),
+}
 _SHELL_VARIABLE = re.compile(r"^((?:Bearer )?)\$([A-Z_][A-Z0-9_]*)$")  # as Gemini CLI takes it
 _RUNS_THE_PROJECT = re.compile(
     r"(\S*/)?(python[\d.]* (-u )?-m|(uv|poetry|pipenv|npm|pnpm|yarn|bun|deno|dotnet|cargo|go) (run|start|exec|task))\b"
@@ -68,11 +72,7 @@ class HostServer:
         kind = self._type()
         self._read_env()
         definition = self._stdio() if kind == "stdio" else self._http()
-        if ignored := [*self._ignored, *(str(self._places[field][-1]) for field in self._values if self._idle(field))]:
-            near = "".join(
-                did_you_mean(key, set(_SPELLINGS) - {"enabled", "disabled", "type"}) for key in self._ignored
-            )
-            self._note(f"ignored, as the host's own: {', '.join(map(repr, ignored))}.{near}")
+        self._note_ignored(kind)
         account = {"env": self._env, "headers": self._headers}
         return {"type": kind, **definition, "enabled": self._enabled(), "accounts": {DEFAULT_ACCOUNT: account}}
 
@@ -88,10 +88,12 @@ class HostServer:
                     raise Mistake(f"{self._places[field][-1]!r} and {key!r} mean the same. Keep one.")
                 self._places[field] = (*where, key)
 
-    def _idle(self, field: str) -> bool:
-        """Whether it is a field of the other transport."""
-        of_http = ("url", "headers", "env_http_headers", "bearer_token", "bearer_token_env_var")
-        return field in (of_http if self._type() == "stdio" else ("command", "args", "cwd"))
+    def _note_ignored(self, kind: str) -> None:
+        misplaced = [str(self._places[field][-1]) for field in _NOT_OF[kind] if field in self._places]
+        missed = _SPELLINGS.keys() - {"enabled", "disabled", "type", *self._places}
+        near = "".join(did_you_mean(key, sorted(missed)) for key in self._ignored)
+        if ignored := [*self._ignored, *misplaced]:
+            self._note(f"ignored, as the host's own: {', '.join(map(repr, ignored))}.{near}")
 
     def _type(self) -> str:
         named = folded(str(self._values.get("type", "")))
@@ -142,27 +144,29 @@ class HostServer:
         with self._checking("cwd"):
             if "cwd" in self._values:
                 cwd = self._references.path(self._references.fill(as_text(self._values["cwd"]).strip()))
-        mover, filled, arguments = Mover(self._env, self._headers), list[str](), []
-        for word in words:
-            with self._checking("args" if filled else "command"):
-                taken: dict[str, str] = {}
-                filled.append("")
-                filled[-1] = at_home(self._references.fill(word, taken))
-                arguments += [mover.argument(filled[-1], filled[:-1], taken)] if len(filled) > 1 else []
-        self._note_moves(mover, "arguments")
-        if cwd is None and self._needs_the_project(filled):
+        program, *arguments = self._filled_words(words) or [""]
+        if cwd is None and self._needs_the_project([program, *arguments]):
             cwd = self._references.workspace
-        program = filled[0] if filled else ""
         if "/" in program and not re.match("/|[A-Za-z]:", program):
             program = str((cwd or self._references.workspace) / program)
         return {"command": program, "args": arguments} | ({"cwd": str(cwd)} if cwd else {})
+
+    def _filled_words(self, words: list[str]) -> list[str]:
+        mover, filled = Mover(self._env, self._headers), list[str]()
+        for index, word in enumerate(words):
+            with self._checking("args" if index else "command"):
+                taken: dict[str, str] = {}
+                text = at_home(self._references.fill(word, taken))
+                filled.append(mover.argument(text, words[:index], taken) if index else text)
+        self._note_moves(mover, "arguments")
+        return filled
 
     def _words(self) -> list[str]:
         with self._checking("args"):
             given = self._values.pop("args", [])
             self._values["args"] = command_lines.split(given, [], self._references).words if _is_text(given) else given
         words = [*self._list("command"), *self._list("args")]
-        if _is_text(self._values["command"]):
+        if len(self._list("command")) == 1:
             words, env = command_lines.split(words[0].strip(), words[1:], self._references)
             self._env.update({name: self._references.fill(value) for name, value in env.items()})
         if [word.lower().removesuffix(".exe") for word in words[:2]] == ["cmd", "/c"] and words[2:]:

@@ -67,6 +67,8 @@ def _own(source: Source, references: References) -> Reading:
     for name, client in configuration.get("clients", {}).items():
         _fill_paths(client, str(source.folder))
         source.notes += _unfilled(name, client)
+        if re.fullmatch(r"[^/\s]+\s.*", client.get("command", "")):
+            source.notes.append(f"{name!r}: `command` is taken as one program's name. Its arguments belong in `args`.")
         for account, secrets in client.get("accounts", {}).items():
             items.append(("clients", name, "accounts", account))
             _fill_secrets(source, items[-1], secrets, references)

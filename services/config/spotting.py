@@ -70,6 +70,8 @@ def exposed(new: Mapping[str, Any], old: Mapping[str, Any]) -> Iterator[Problem]
     cause = "This looks like a secret, and a client's definition is readable in the log for ever."
     fix = "Write ${NAME} in its place, and put NAME in the `env` of the client's accounts."
     arguments, url = new.get("args") or (), new.get("url") or ""
+    if new.get("command") != old.get("command") and in_argument(new.get("command") or "", ()):
+        yield Problem(("command",), f"{cause} Give the program alone, and the rest in `args`.")
     known = set(old.get("args", ()))
     for index, argument in enumerate(arguments):
         if argument not in known and in_argument(argument, arguments[index - 1 : index]):

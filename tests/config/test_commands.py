@@ -138,6 +138,7 @@ def test_a_sealed_secret_stays_beside_a_new_one(yard):
         ({"clients": {"b": {**OFF, "accounts": {"x": {"credential": "(sealed)"}}}}}, "has none stored"),
         ({"clients": {"b": {**OFF, "accounts": {"x": {"credential": ""}}}}}, "clients.b.accounts.x: `credential` is"),
         ({"clients": {"b": {**OFF, "args": ["--token", "hunter2"]}}}, "clients.b.args[1]: This looks like a secret"),
+        ({"clients": {"b": {**OFF, "command": "true --token hunter2"}}}, "clients.b.command: This looks like"),
         ({"clients": {"b": {**OFF, "env": {"API_KEY": "hunter2"}}}}, "clients.b.env.API_KEY: This looks like"),
         ({"bundles": {f"b{n}": {"description": "x" * 60_000} for n in range(20)}}, "larger than the 1 MiB"),
     ],

@@ -119,6 +119,7 @@ def test_each_way_to_say_http_is_understood(client, entry):
     "entry",
     [
         {"command": ["uvx", "mcp-server-time"]},
+        {"command": ["uvx mcp-server-time"]},
         {"command": "uvx  'mcp-server-time'"},
         {"command": "uvx", "args": "mcp-server-time"},
         {"command": "cmd", "args": ["/c", "uvx", "mcp-server-time"]},

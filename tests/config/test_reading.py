@@ -91,6 +91,10 @@ def test_a_secret_may_come_from_a_file_beside_it(read, tmp_path):
     assert read(YAML.replace("${PIN}", "${file:pin}")).configuration == MEANT
 
 
+def test_a_whole_line_as_the_command_gets_a_note(read):
+    assert "belong in `args`" in read({"clients": {"a": {"command": "uvx mcp-server-time"}}}).source.notes[0]
+
+
 def test_a_reference_outside_an_account_is_not_taken_from_the_environment(read, tmp_path):
     found = read({"clients": {"a": {"command": "${workspaceFolder}/run", "args": ["${PIN}"]}}}, PIN="hunter2")
 
