@@ -66,7 +66,7 @@ check-wheel: install ## Install the built wheel in an empty environment, and see
 	&& MCPYARD_UNDER_TEST="$$scratch/venv/bin/mcpyard" $(BIN)/pytest --quiet \
 		tests/end_to_end/test_calls.py tests/console/test_pages.py
 
-# The tests run mcp-server-git, which needs git, the README's example, which needs curl, and the console in Chromium.
+# The tests run mcp-server-git, which needs git, the REST page's example, which needs curl, and the console in Chromium.
 programs:
 	@command -v git >/dev/null || $(call apt-install,git)
 	@command -v curl >/dev/null || $(call apt-install,curl)
