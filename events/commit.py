@@ -19,7 +19,7 @@ class BrokenLog(Exception):
     """A log cannot be trusted, or cannot be read by this version, from some place on."""
 
 
-class Entry(Struct, frozen=True, forbid_unknown_fields=True):
+class Entry(Struct, frozen=True, forbid_unknown_fields=True, gc=False):
     """One event, as it is stored."""
 
     topic: str

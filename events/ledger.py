@@ -50,30 +50,24 @@ class TopicMapper(Mapper[str]):
 
 
 class Mirror(AggregateRecorder):
-    """Keeps each commit as its stored bytes, with an index of the commits that touch each aggregate."""
+    """Keeps each commit as its stored bytes, and each aggregate's entries as views of those."""
 
     def __init__(self) -> None:
         self.commits: list[bytes] = []
         self.staged: list[Entry] = []
-        self._touching: defaultdict[str, list[bytes]] = defaultdict(list)
+        self._entries: defaultdict[str, list[tuple[Entry, datetime]]] = defaultdict(list)
 
     def add(self, stored: bytes, commit: Commit) -> None:
         self.commits.append(stored)
-        for aggregate in {entry.aggregate for entry in commit.events}:
-            self._touching[aggregate].append(stored)
+        for entry in commit.events:
+            self._entries[entry.aggregate].append((entry, commit.at))
 
     def insert_events(self, stored_events: Sequence[StoredEvent], **kwargs: Any) -> None:
         self.staged += [cast(Dated, stored).entry() for stored in stored_events]
 
     def select_events(self, originator_id: UUID | str, **bounds: Any) -> Sequence[StoredEvent]:
         assert not any(bounds.values()), "aggregates are always loaded whole"
-        commits = map(Commit.decode, self._touching.get(str(originator_id), ()))
-        return [
-            Dated.of(entry, commit.at)
-            for commit in commits
-            for entry in commit.events
-            if entry.aggregate == originator_id
-        ]
+        return [Dated.of(entry, at) for entry, at in self._entries.get(str(originator_id), ())]
 
 
 class Ledger(Application[str]):
