@@ -18,8 +18,8 @@ from msgspec import Raw, Struct
 
 from mcpyard.events.refusal import Code, Refusal
 from mcpyard.services.bus.frames import Caller
-from mcpyard.services.invoker.upstream import NotDelivered, Outgoing, Upstream
-from mcpyard.services.protocol import raw, rpc
+from mcpyard.services.invoker.upstream import NotDelivered, Outgoing, Upstream, unreadable
+from mcpyard.services.protocol import incoming, lines, raw, rpc
 from mcpyard.services.protocol.questions import MAY_NEED_INPUT
 from mcpyard.services.protocol.raw import Members
 from mcpyard.services.protocol.revisions import MODERN, PROGRESS_TOKEN
@@ -113,16 +113,12 @@ class Channel:
         return any(who != _identity(caller) for who, _ in self._still_abandoned().values())
 
     def received(self, data: bytes, during: int | None = None) -> bool:
-        message = _parse(data)
-        if message is None:
-            return False
-        if message.method is None:
-            return self._on_response(message)
-        if message.id:
-            self._on_request(bytes(message.id), message.method, bytes(message.params) or rpc.EMPTY, during)
-        else:
-            self._on_note(message.method, raw.object_or_empty(message.params), during)
-        return True
+        understood = False
+        for message in incoming.messages_in(data):
+            understood |= self._on_message(message, during)
+        if not understood and (id := lines.response_id(data)) is not None:
+            self.failed(id, unreadable())
+        return understood
 
     def failed(self, id: int, refusal: Refusal) -> None:
         if pending := self._settle(id):
@@ -154,10 +150,21 @@ class Channel:
             self._abandoned.pop(id, None)
         return None if pending is None or pending.reply.done() else pending
 
+    def _on_message(self, message: Message, during: int | None) -> bool:
+        if message.method is None:
+            return self._on_response(message)
+        if message.id:
+            self._on_request(bytes(message.id), message.method, bytes(message.params) or rpc.EMPTY, during)
+        else:
+            self._on_note(message.method, raw.object_or_empty(message.params), during)
+        return True
+
     def _on_response(self, message: Message) -> bool:
         if not (message.result or message.error):
+            if message.jsonrpc and (id := incoming.number(message.id)):
+                self.failed(id, unreadable())
             return False
-        if pending := self._settle(_number(message.id)):
+        if pending := self._settle(incoming.number(message.id)):
             if self._carriers:
                 self._kept_back.append((pending, Reply.of(message)))
                 self._release()
@@ -199,7 +206,7 @@ class Channel:
     def _on_note(self, method: str, params: Members, during: int | None) -> None:
         pending = None
         if method == "notifications/progress":
-            pending = self._pending.get(_number(params.get(PROGRESS_TOKEN)) or 0)
+            pending = self._pending.get(incoming.number(params.get(PROGRESS_TOKEN)) or 0)
         elif method == "notifications/cancelled":
             pending = self._on_cancelled(params.get("requestId"))
         elif method not in _OF_A_CALL:
@@ -211,7 +218,7 @@ class Channel:
 
     def _on_cancelled(self, id: Raw | None) -> Pending | None:
         """A legacy upstream takes back a question this way, and a modern one ends a stream."""
-        stream = self._pending.get(_number(id) or 0)
+        stream = self._pending.get(incoming.number(id) or 0)
         if stream is not None and stream.method == "subscriptions/listen":
             self.failed(stream.id, Refusal(Code.UNAVAILABLE, "The upstream ended the stream."))
         return self._close_question(bytes(id or b""))
@@ -246,19 +253,3 @@ class Channel:
 
 def _identity(caller: Caller) -> tuple[str, str]:
     return caller.principal, caller.session
-
-
-def _number(id: Raw | None) -> int | None:
-    """Some servers give an id back as a string."""
-    digits = bytes(id or b"").strip(b'"')
-    return int(digits) if digits.isdigit() and len(digits) < 20 else None
-
-
-def _parse(data: bytes) -> Message | None:
-    try:
-        try:
-            return rpc.decode(data)
-        except ValueError:
-            return rpc.decode(raw.repaired(data)) if b'"jsonrpc"' in data else None
-    except (ValueError, RecursionError):
-        return None

@@ -19,15 +19,21 @@ class StartFailed(Exception):
 class NotDelivered(Refusal):
     """The upstream has surely not acted on the request."""
 
-    def __init__(self, message: str, *, retry: bool = False) -> None:
+    def __init__(self, message: str, *, retry: bool = False, healthy: bool = False) -> None:
         super().__init__(Code.UNAVAILABLE, message)
         self.retry = retry  # a new session would take it
+        self.healthy = healthy  # it turned down this one request, which says nothing of the next
 
 
 def too_large() -> Refusal:
     return Refusal(
         Code.TOO_LARGE, f"The call ran, but its result is over {MAX_MESSAGE >> 20} MiB. Ask for less at a time."
     )
+
+
+def unreadable() -> Refusal:
+    cause = "The upstream's answer is not well-formed JSON-RPC, or is nested too deep, and the call may have run."
+    return Refusal(Code.OUTCOME_UNKNOWN, f"{cause} Check its effect before you repeat it.")
 
 
 class Outgoing(Struct, gc=False):

@@ -1,5 +1,7 @@
 """Reads what a caller posts. Whatever two parsers might read in two ways is refused."""
 
+import re
+
 from msgspec import Raw, Struct, ValidationError, json
 
 from mcpyard.services.protocol import raw, rpc
@@ -14,6 +16,8 @@ MAX_ID = 1024
 
 _MEANINGFUL = ("name", "arguments", "uri", "cursor", "task", "_meta", "requestState", "inputResponses", PROGRESS_TOKEN)
 _SPELLINGS = {name.casefold(): name for name in _MEANINGFUL}
+_HALF_A_PAIR = re.compile(rb"\\u[dD][89a-fA-F]")
+_WHOLE_PAIR = re.compile(rb"\\u[dD][89abAB]..\\u[dD][c-fC-F]..")
 _ID = json.Decoder(int | str)
 _BATCH = json.Decoder(list[Raw])
 
@@ -62,7 +66,7 @@ def checked(body: bytes) -> bytes:
         body.isascii() or body.decode()
         return raw.compact(body)
     except ValueError as error:
-        raise RpcError(PARSE_ERROR, f"The body is not JSON in UTF-8: {error}.", status=400) from None
+        raise RpcError(PARSE_ERROR, _why_unreadable(body, error), status=400) from None
 
 
 def batch_members(body: bytes) -> list[bytes]:
@@ -95,6 +99,12 @@ def request_of(message: Message, method: str) -> Request:
         else:
             _check_id(token, PROGRESS_TOKEN)
     return Request(bytes(message.id), method, params, meta)
+
+
+def _why_unreadable(body: bytes, error: ValueError) -> str:
+    if _HALF_A_PAIR.search(_WHOLE_PAIR.sub(b"", body.replace(b"\\\\", b""))):
+        return "A string holds half of a surrogate pair, as when an emoji is cut in two. Send whole characters."
+    return f"The body is not JSON in UTF-8: {error}."
 
 
 def _check_id(value: Raw, name: str) -> None:

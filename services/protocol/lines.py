@@ -10,10 +10,10 @@ KEPT = 256
 
 _VERSION = rb'"jsonrpc"\s*:\s*"2\.0"'
 _ID_FIRST = re.compile(
-    rb'\s*\{\s*(?:%b\s*,\s*)?"id"\s*:\s*(\d+)\s*,\s*(?:%b\s*,\s*)?"(?:result|error)"' % (_VERSION, _VERSION)
+    rb'\s*\{\s*(?:%b\s*,\s*)?"id"\s*:\s*"?(\d+)"?\s*,\s*(?:%b\s*,\s*)?"(?:result|error)"' % (_VERSION, _VERSION)
 )
 _RESULT_FIRST = re.compile(rb'\s*\{\s*(?:%b\s*,\s*)?"(?:result|error)"' % _VERSION)
-_ID_LAST = re.compile(rb'[,\s]"id"\s*:\s*(\d+)\s*(?:,\s*%b\s*)?\}\s*\Z' % _VERSION)
+_ID_LAST = re.compile(rb'[,\s]"id"\s*:\s*"?(\d+)"?\s*(?:,\s*%b\s*)?\}\s*\Z' % _VERSION)
 
 
 class Overlong(Struct):
@@ -23,9 +23,14 @@ class Overlong(Struct):
     tail: bytes
 
     def response_id(self) -> int | None:
-        """The request that the line answers. Libraries write the id either before the result or after it."""
-        found = _ID_FIRST.match(self.head) or (_RESULT_FIRST.match(self.head) and _ID_LAST.search(self.tail))
-        return int(found[1]) if found else None
+        return response_id(self.head + self.tail)
+
+
+def response_id(line: bytes) -> int | None:
+    """The request that a line answers, told from its ends. Libraries write the id before the result or after it."""
+    head, tail = line[:KEPT], line[-KEPT:]
+    found = _ID_FIRST.match(head) or (_RESULT_FIRST.match(head) and _ID_LAST.search(tail))
+    return int(found[1]) if found else None
 
 
 class Lines:

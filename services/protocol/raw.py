@@ -16,6 +16,7 @@ members = msgspec.json.Decoder(Members).decode
 _STRING = msgspec.json.Decoder(str)
 _STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 _ALL_BUT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
+_STRING_OR_CONSTANT = re.compile(r'"[^"\\]*+(?:\\.[^"\\]*+)*+"?|NaN|-?Infinity', re.DOTALL)
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -71,5 +72,10 @@ def repeated_member(compact_object: Raw | bytes, parsed: Members) -> str | None:
 
 def repaired(data: bytes) -> bytes:
     """What common libraries write that is not JSON, made JSON: NaN becomes null and half a character U+FFFD."""
-    value = json.loads(data.decode(errors="replace"), parse_constant=lambda _: None, strict=False)
-    return _SURROGATE.sub("\ufffd", json.dumps(value, ensure_ascii=False, allow_nan=False)).encode()
+    return _STRING_OR_CONSTANT.sub(_repaired_token, data.decode(errors="replace")).encode()
+
+
+def _repaired_token(token: re.Match[str]) -> str:
+    if not token[0].startswith('"'):
+        return "null"
+    return _SURROGATE.sub("\ufffd", json.dumps(json.loads(token[0], strict=False), ensure_ascii=False))

@@ -77,7 +77,7 @@ def modern_status(reply: Reply) -> int:
 
 
 def is_failure(reply: Reply) -> bool:
-    if reply.result is None:
+    if reply.result is None or not reply.result.startswith(b"{"):
         return True
     return b'"isError"' in reply.result and bytes(raw.object_or_empty(reply.result).get("isError", b"")) == b"true"
 

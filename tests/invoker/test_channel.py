@@ -54,6 +54,51 @@ def say(channel, **message):
     assert channel.received(json.dumps({"jsonrpc": "2.0"} | message).encode())
 
 
+@pytest.mark.parametrize(
+    ("line", "result"),
+    [
+        (b'\xef\xbb\xbf{"jsonrpc":"2.0","id":1,"result":{}}', b"{}"),
+        (b'[{"jsonrpc":"2.0","id":1,"result":{}}]', b"{}"),
+        (b'{"jsonrpc":"2.0","id":1.0,"result":{}}', b"{}"),
+        (b'{"jsonrpc":"2.0","id":1,"result":{"a":"caf\xe9"}}', '{"a":"caf\ufffd"}'.encode()),
+        (b'{"jsonrpc":"2.0","id":1,"result":{"NaN":[-Infinity,1.10,1e999]}}', b'{"NaN":[null,1.10,1e999]}'),
+    ],
+)
+async def test_a_sloppy_response_is_read_with_no_more_changed_than_must_be(channel, line, result):
+    ann = Patron(channel, "ann")
+
+    assert channel.received(line)
+
+    assert ann.call.reply.result() == Reply(result)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        b'{"jsonrpc":"2.0","id":1,"result":{"a":"cut sho',
+        b'{"result":{"a":undefined},"jsonrpc":"2.0","id":1}',
+        b'{"jsonrpc":"2.0","id":1}',
+        b'{"jsonrpc":"2.0","id":1,"result":{"a":%b}}' % (b"[" * 900 + b"]" * 900),
+    ],
+    ids=["cut", "broken", "empty", "deep"],
+)
+async def test_a_response_that_cannot_be_read_fails_its_own_call_at_once(channel, line):
+    ann, bob = Patron(channel, "ann"), Patron(channel, "bob")
+
+    channel.received(line)
+
+    assert ann.call.reply.exception().code == Code.OUTCOME_UNKNOWN
+    assert not bob.call.reply.done()
+
+
+@pytest.mark.parametrize("line", [b'{"id":1,"level":"info"}', b'sent {"jsonrpc":"2.0","id":1,"result":{}}', b"[1]"])
+async def test_a_log_line_is_not_taken_for_a_response(channel, line):
+    ann = Patron(channel, "ann")
+
+    assert not channel.received(line)
+    assert not ann.call.reply.done()
+
+
 async def test_questions_are_spread_over_those_of_a_callers_calls_that_can_carry_one(channel):
     patrons = [Patron(channel, "ann"), Patron(channel, "ann"), Patron(channel, "ann", "resources/list")]
 

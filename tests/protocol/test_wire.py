@@ -125,6 +125,7 @@ def test_lines_are_the_same_however_the_stream_is_split(lines, size):
     ("message", "id"),
     [
         ({"jsonrpc": "2.0", "id": 4, "result": {"id": 5, "text": "x" * 999}}, 4),
+        ({"jsonrpc": "2.0", "id": "4", "result": {"text": "x" * 999}}, 4),
         ({"result": {"text": "x" * 999, "id": 5}, "jsonrpc": "2.0", "id": 4}, 4),
         ({"jsonrpc": "2.0", "id": 4, "method": "sampling/createMessage", "params": {"text": "x" * 999}}, None),
     ],
