@@ -69,6 +69,9 @@ class Presence:
     def invokers(self) -> list[str]:
         return [address for address in self.roster if address.startswith(INVOKER)]
 
+    def gateways(self) -> list[str]:
+        return [address for address in self.roster if address.startswith(GATEWAY)]
+
     async def keep(self) -> None:
         while True:
             began = clock()

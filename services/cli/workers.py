@@ -76,7 +76,7 @@ async def _gateway(settings: GatewaySettings) -> None:
         await _work(node, vault, stop)
         await server.linger(settings.linger_seconds)
     finally:
-        gateway.data_plane.listeners.close()
+        gateway.data_plane.close()
         await server.drain()
         auth.record_failures()
         await node.leave()

@@ -60,8 +60,7 @@ class Gateway:
         elif all(value.decode("latin-1") in self._origins for name, value in headers if name == b"origin"):
             await self._for_browsers(scope, receive, send)
         else:
-            message = "Pages of this Origin may not use the gateway. An operator can add it to --allowed-origins."
-            await refuse(Responder(scope, receive, send), RpcError(INVALID_REQUEST, message, status=403))
+            await _refuse_origin(scope, receive, send)
 
     def _route(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
         path = scope["path"].removesuffix("/") or "/"
@@ -70,6 +69,14 @@ class Gateway:
         if path.startswith((CLIENT_PATH, BUNDLE_PATH)) and path.count("/") == 2:
             return self._data.serve(scope["method"], path, Responder(scope, receive, send))
         return self._others({**scope, "path": path}, receive, send)
+
+
+async def _refuse_origin(scope: Scope, receive: Receive, send: Send) -> None:
+    message = "Pages of this Origin may not use the gateway. An operator can add it to --allowed-origins."
+    if f"{scope['path']}/".startswith((CLIENT_PATH, BUNDLE_PATH)):
+        await refuse(Responder(scope, receive, send), RpcError(INVALID_REQUEST, message, status=403))
+    else:
+        await problem(Refusal(Code.FORBIDDEN, message))(scope, receive, send)
 
 
 async def _no_route(request: Request, error: Exception) -> Response:

@@ -12,7 +12,7 @@ from mcpyard.services.bus.node import Node
 from mcpyard.services.gateway.exchange import Exchange
 from mcpyard.services.protocol import capabilities, questions, raw
 from mcpyard.services.protocol.questions import Question
-from mcpyard.services.protocol.rpc import Reply
+from mcpyard.services.protocol.rpc import INTERNAL_ERROR, Reply, RpcError
 from mcpyard.services.tasks import new_id
 
 PAUSE_SECONDS = 0.25  # before the next round, where an upstream asks only to be called again
@@ -22,6 +22,7 @@ _ADDRESS = re.compile(r"gateway\.[0-9a-f]{16}")
 
 class Asking:
     def __init__(self, node: Node) -> None:
+        self._node = node
         self._link = node.link
         self._open: dict[str, tuple[Caller, Callable[[Reply], object]]] = {}
         node.link.handle(Answer, self._on_answer)
@@ -63,6 +64,16 @@ class Asking:
         address, _, name = id.partition("/")
         if _ADDRESS.fullmatch(address):  # the id is the caller's text, and is about to become a subject
             self._link.send(address, Answer(name, name, reply, caller))
+
+    def close(self) -> None:
+        """This worker takes no more requests, so an answer can come only through another."""
+        self._node.tasks.every(0.5, self._refuse_all_if_alone)
+
+    def _refuse_all_if_alone(self) -> None:
+        if set(self._node.presence.gateways()) <= {self._link.address}:
+            unanswered, self._open = self._open, {}
+            for _, on_answer in unanswered.values():
+                on_answer(RpcError(INTERNAL_ERROR, "The gateway is stopping, so no answer can arrive.").reply())
 
     def _on_answer(self, answer: Answer, sender: str) -> None:
         caller, on_answer = self._open.get(answer.question, (None, None))

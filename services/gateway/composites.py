@@ -72,6 +72,10 @@ class Composites:
         except Refusal as refusal:
             code = refusal.code
             raise
+        except asyncio.CancelledError:
+            if isinstance(run.exchange.cause, Refusal):  # the gateway ended it, and not its caller
+                code = run.exchange.cause.code
+            raise
         finally:
             outcome = decisions.outcome_of(code) if code else "ok"
             call_log.note(Ended(id=run.id, outcome=outcome, duration_ms=round((clock() - began) * 1000, 2), code=code))

@@ -46,7 +46,7 @@ class DataPlane:
     def __init__(self, dispatcher: Dispatcher, tokens: Tokens, secret_keys: Sequence[str]) -> None:
         node = dispatcher.node
         callers = Callers(node.store.callers)
-        self.listeners = Listeners(dispatcher, callers)
+        self._listeners = Listeners(dispatcher, callers)
         self._ongoing = Ongoing(node)
         self._digester = Digester(secret_keys[0])
         self._gate = Gate(dispatcher)
@@ -55,7 +55,7 @@ class DataPlane:
         trips = Trips(self._gate, self._asking, callers)
         self._relay = Relay(dispatcher, trips, self._asking, tokens)
         self._composites = Composites(node, self._relay, trips, self._digester)
-        subscribing = Subscribing(node.state, self.listeners, callers, self._forward, self.describe)
+        subscribing = Subscribing(node.state, self._listeners, callers, self._forward, self.describe)
 
         tools: dict[str, Handler] = {CALL_TOOL: self._call_tool, "tools/list": self._directory.list_tools}
         legacy, modern = {**tools, STREAM: subscribing.stream}, {**tools, "subscriptions/listen": subscribing.listen}
@@ -74,7 +74,12 @@ class DataPlane:
 
     def start(self) -> None:
         self._ongoing.start()
-        self.listeners.start()
+        self._listeners.start()
+
+    def close(self) -> None:
+        """Ends what would never end by itself, once the worker takes no more requests."""
+        self._listeners.close()
+        self._asking.close()
 
     def wrap_handlers(self, wrap: Callable[[str, Handler], Handler]) -> None:
         for era, handlers in self._methods.items():

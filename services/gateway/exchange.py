@@ -26,19 +26,19 @@ class Exchange:
         self.request = request
         self.responder = responder
         self._task: asyncio.Task[object] | None = None
-        self._cause: Exception | None = None
+        self.cause: Exception | None = None
 
     def __enter__(self) -> None:
         self._task = asyncio.current_task()
 
     def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
         task, self._task = self._task, None
-        if kind is asyncio.CancelledError and self._cause is not None and task is not None and not task.uncancel():
-            raise self._cause from None
+        if kind is asyncio.CancelledError and self.cause is not None and task is not None and not task.uncancel():
+            raise self.cause from None
 
     def interrupt(self, cause: Exception) -> None:
-        if self._task is not None and self._cause is None:
-            self._cause = cause
+        if self._task is not None and self.cause is None:
+            self.cause = cause
             self._task.cancel()
 
     def withdraw(self) -> None:

@@ -10,11 +10,12 @@ import asyncio
 import contextlib
 import time
 from collections.abc import AsyncIterator
+from typing import TypeGuard
 
 from mcpyard.events.records import Denied, Ended, Started
 from mcpyard.events.refusal import Code, Refusal
 from mcpyard.projections import access
-from mcpyard.projections.verdicts import Ask, Denial, Route, Verdict
+from mcpyard.projections.verdicts import Ask, Denial, Route, Verdict, Why
 from mcpyard.services import decisions
 from mcpyard.services.bus.connection import BusError
 from mcpyard.services.bus.frames import Call, Done, Failed, Moved
@@ -56,14 +57,32 @@ class Courier:
         return Done(job.id, reply, modern)
 
     def review(self, job: CallJob) -> None:
-        """Ends a call whose key has lost its access. Policy on a tool stops only what has not been sent."""
-        call, state = job.work, self._node.state
-        if call.position > state.position:
+        """Ends a waiting call that would now be refused, and a running one whose key has lost its way there."""
+        call = job.work
+        if call.position > self._node.state.position:
             return
+        if job.delivered and not job.awaits_caller:
+            refusal = None if self._keeps_its_account(call) else _lost_access()
+        else:
+            refusal = self._objection(call)
+        if refusal is not None:
+            job.interrupt(_lost_access() if job.delivered else refusal)
+
+    def _keeps_its_account(self, call: Call) -> bool:
+        """A change to a tool or a bundle lets a running call finish: to end it would only lose its outcome."""
+        state = self._node.state
         admitted = access.admit(state, call.caller.principal, call.caller.endpoint, now())
-        if isinstance(admitted, Denial):
-            lost = "The key lost its access while the call ran, and the upstream was told to cancel it."
-            job.interrupt(Refusal(Code.OUTCOME_UNKNOWN, lost) if job.delivered else decisions.refusal_of(admitted))
+        client = state.clients.get(call.client)
+        if isinstance(admitted, Denial) or client is None or not client.enabled:
+            return False
+        return access.account_of(admitted[0], client) == call.account and client.account(call.account) is not None
+
+    def _objection(self, call: Call) -> Refusal | None:
+        verdict = self._decide(call, _ask(call))
+        if isinstance(verdict, Denial):
+            # The start that the call waits for will bring the catalogue.
+            return None if verdict.why == Why.UNCATALOGUED else decisions.refusal_of(verdict)
+        return None if _is_its_route(verdict, call) else _rerouted()
 
     async def _at_its_seat(self, job: CallJob) -> tuple[Reply, bool]:
         call = job.work
@@ -97,8 +116,9 @@ class Courier:
                     return await self._exchange(job, seat, session, route), session.about.modern
                 except NotDelivered as error:
                     job.delivered = False
-                    if not error.retry:
+                    if not (error.retry or error.healthy):
                         seat.breaker.failed(error, clock())
+                    if not error.retry:
                         raise
         raise NotDelivered(f"The upstream {job.work.client!r} keeps ending before it gets the call. Try again later.")
 
@@ -127,10 +147,8 @@ class Courier:
         verdict = self._decide(call, ask)
         if isinstance(verdict, Denial):
             raise decisions.refusal_of(verdict)
-        sent_for = (call.client, call.account, call.tool)
-        tool = verdict.tool and verdict.tool.name
-        if not isinstance(verdict, Route) or (verdict.client, verdict.account, tool) != sent_for:
-            raise Refusal(Code.UNAVAILABLE, "The key or the bundle changed while the call waited. Try again.")
+        if not _is_its_route(verdict, call):
+            raise _rerouted()
         return verdict
 
     def _decide(self, call: Call, ask: Ask) -> Verdict:
@@ -187,6 +205,22 @@ class Courier:
 
 def too_late() -> Refusal:
     return Refusal(Code.UNAVAILABLE, "The call waited too long to be sent, and was not. Try again.")
+
+
+def _lost_access() -> Refusal:
+    cause = "The key lost its access during the call, and the upstream was told to cancel."
+    return Refusal(Code.OUTCOME_UNKNOWN, f"{cause} It may have run: check its effect, and ask an admin for access.")
+
+
+def _rerouted() -> Refusal:
+    return Refusal(Code.UNAVAILABLE, "The key or the bundle changed while the call waited. Try again.")
+
+
+def _is_its_route(verdict: Verdict, call: Call) -> TypeGuard[Route]:
+    sent_for = (call.client, call.account, call.tool)
+    return (
+        isinstance(verdict, Route) and (verdict.client, verdict.account, verdict.tool and verdict.tool.name) == sent_for
+    )
 
 
 def _ask(call: Call) -> Ask:

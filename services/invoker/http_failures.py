@@ -9,6 +9,7 @@ from mcpyard.services.protocol import raw, results, rpc
 
 _OF_THE_TRANSPORT = (None, -32000, -32001, rpc.INVALID_REQUEST)  # the codes with which SDKs turn a session down
 _OF_A_START = ("server/discover", "initialize", "tools/list")
+_OF_ONE_REQUEST = (400, 403, 413, 422, 429)  # or one caller could open the breaker for all of its account
 _FIXES: Mapping[int, str] = MappingProxyType(
     {
         401: "Check the account's credential.",
@@ -47,7 +48,8 @@ def of_status(status: int) -> Refusal:
     if status >= 500:
         return Unanswered(f"answered HTTP {status}")
     fix = "Redirects are not followed: give the final url." if status < 400 else _FIXES.get(status, "")
-    return NotDelivered(f"The upstream refused the request with HTTP {status}. {fix}".strip(), retry=status == 401)
+    message = f"The upstream refused the request with HTTP {status}. {fix}".strip()
+    return NotDelivered(message, retry=status == 401, healthy=status in _OF_ONE_REQUEST)
 
 
 def as_told(refusal: Refusal, method: str | None) -> Refusal:

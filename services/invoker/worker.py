@@ -207,6 +207,11 @@ class Invoker:
         for job in self._jobs.values():
             job.interrupt(Elsewhere())
 
+    def _end_those_that_await_an_answer(self) -> None:
+        for job in self._calls():
+            if job.awaits_caller:
+                job.interrupt(Elsewhere())
+
     def _review(self) -> None:
         for job in self._calls():
             self._courier.review(job)
@@ -214,6 +219,8 @@ class Invoker:
     def _tidy(self) -> None:
         self._review()  # keys expire with no event
         self.seats.tidy()
+        if self.seats.draining and not self.node.presence.gateways():
+            self._end_those_that_await_an_answer()
         self._courier.rates.forget_the_quiet(clock())
         for job in self._calls():
             if not job.delivered and time.time() > job.work.deadline:

@@ -95,6 +95,15 @@ def test_a_foreign_origin_is_refused_before_the_key_is_looked_at(yard):
     assert yard.admin.send("tools/list", headers={"Origin": "http://localhost:3000"}).status == 200
 
 
+@pytest.mark.parametrize(
+    ("path", "code"), [("/admin-api/keys", "forbidden"), ("/mcp", None), ("/mcp/a", None), ("/mcp-custom/a", None)]
+)
+def test_a_foreign_origin_is_refused_in_the_routes_own_form(yard, path, code):
+    reply = fetch(yard.url + path, headers={"Origin": "https://example.org"})
+
+    assert (reply.status, reply.json().get("code"), "jsonrpc" in reply.json()) == (403, code, code is None)
+
+
 def test_open_mode_serves_the_data_plane_without_a_key_until_one_is_minted(deployment):
     up = deployment.up("--open")
     path = f"/mcp/{deployment.register()}"

@@ -149,6 +149,17 @@ def test_server_errors_open_the_breaker(yard, serve):
     assert [error_code(caller.call("echo")) for _ in range(6)] == ["outcome_unknown"] * 5 + ["circuit_open"]
 
 
+@pytest.mark.parametrize(
+    ("status", "last"), [(403, "unavailable"), (413, "unavailable"), (429, "unavailable"), (405, "circuit_open")]
+)
+def test_a_status_that_turns_down_one_request_leaves_the_breaker_closed(yard, serve, status, last):
+    server = serve(MODERN)
+    caller = yard.caller(server.register(yard))
+    server.on("tools/call", lambda handler, _: handler.reply(status))
+
+    assert [error_code(caller.call("echo")) for _ in range(6)] == ["unavailable"] * 5 + [last]
+
+
 def test_an_error_under_a_bad_status_is_passed_on_even_if_it_speaks_of_a_session(yard, serve, era):
     server, error = serve(era), {"code": -32602, "message": "no browser session has this name"}
     caller = yard.caller(server.register(yard))
