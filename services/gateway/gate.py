@@ -1,5 +1,6 @@
 """The gateway's use of the access decision: it starts an upstream that has no catalogue yet, and records denials."""
 
+import asyncio
 import contextlib
 
 from mcpyard.events.records import Denied
@@ -15,6 +16,7 @@ from mcpyard.services.protocol.rpc import RpcError
 from mcpyard.services.tasks import new_id, now
 
 LONGEST_ENDPOINT = 100  # longer than any that exists
+RECHECK_SECONDS = 0.2  # sooner than `Ongoing` would end the call, which cannot know that nothing was sent
 
 _FORBIDDEN = "This key has no access to this endpoint, or there is none. Check the URL, or ask an admin for the grant."
 
@@ -47,7 +49,7 @@ class Gate:
             if verdict.why == Why.UNCATALOGUED and verdict.client not in woken:
                 woken.add(verdict.client)
                 try:
-                    await self._dispatcher.wake(verdict.client or "", verdict.account or "")
+                    await self._wait_for_start(caller, verdict.client or "", verdict.account or "")
                     continue
                 except Refusal as failure:
                     refusal = failure
@@ -61,6 +63,16 @@ class Gate:
         verdict = access.decide_step(state, ask, call.step)
         details = {"code": code, "digest": call.digest, "parent": call.parent, "step": call.step}
         await self._node.call_log.report(decisions.record(Denied, call.id, ask, state.position, verdict, **details))
+
+    async def _wait_for_start(self, caller: Caller, client: str, account: str) -> None:
+        """Returns early if the key loses its access, so that the call is refused, and on the record."""
+        waking = asyncio.create_task(self._dispatcher.wake(client, account))
+        try:
+            while not isinstance(access.admit(self._node.state, caller.principal, caller.endpoint, now()), Denial):
+                if (await asyncio.wait([waking], timeout=RECHECK_SECONDS))[0]:
+                    return waking.result()
+        finally:
+            waking.cancel()
 
 
 def raisable(refusal: Refusal, name: str | None) -> Exception:

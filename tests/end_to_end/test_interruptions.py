@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support import LEGACY, MODERN, error_code, in_background, text_of, until
+from tests.support import LEGACY, MODERN, error_code, in_background, text_of, unique, until
 from tests.support.curating import bundle, delivered, guest, recipe
 
 QUESTION = {"name": "ask", "arguments": {"message": "Anyone?"}}
@@ -68,6 +68,27 @@ def test_a_queued_call_is_refused_without_waiting_for_its_turn(yard, client, nam
     gate.open()
     held.result()
     assert delivered(yard, client) == ["wait"]
+
+
+def test_a_call_that_waits_for_a_first_start_is_denied_when_its_key_is_revoked(yard, tmp_path):
+    script = "test -e tried || { touch tried; exit 1; }; touch stuck; exec sleep 300"
+    yard.sys(
+        "register_client",
+        name=(client := unique()),
+        command="sh",
+        args=["-c", script],
+        cwd=str(tmp_path),
+        protocol="legacy",
+    )
+    minted = yard.mint(clients=[client])
+    call = in_background(yard.connect(f"/mcp/{client}", minted["key"]).call, "echo")
+    until((tmp_path / "stuck").exists)
+
+    yard.sys("revoke_key", id=minted["id"])
+
+    assert error_code(call.result()) == "forbidden"
+    assert [item["outcome"] for item in yard.sys("calls_tail", key=minted["id"])["items"]] == ["denied"]
+    yard.sys("delete_client", name=client)
 
 
 def test_a_parked_call_that_can_no_longer_be_resumed_gives_up_its_turn(yard, client, name, change):
