@@ -6,7 +6,8 @@ The parsers' own messages show the line that they stopped at, which may hold a s
 import json
 import re
 import tomllib
-from collections.abc import Callable, Hashable
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator
 from functools import partial
 from typing import Any, Self
 
@@ -19,6 +20,7 @@ _COMMENT = re.compile(rf"({_STRING})|//[^\n]*|/\*.*?\*/|^[ \t]*#[^\n]*|[\xa0\u20
 _LAST_COMMA = re.compile(rf"({_STRING})|,(?=\s*(?:[}}\]]|\Z))")
 _JSON = re.compile(rf"\s*(\{{|\[\s*[\[{{\]]|{_STRING}\s*:\s*\{{)")
 _TOML = re.compile(r"""(\s*#.*\n)*\s*(\[.+\]\s*(#.*)?$|[\w."'-]+\s*=)""", re.MULTILINE)
+_TOML_TOKEN = re.compile(rf"""(?s:"{{3}}(?:\\.|[^\\])*?"{{3,5}}|'{{3}}.*?'{{3,5}})|{_STRING}|'.*?'|#.*|[][{{}}\n]""")
 _FENCED = re.compile(r"(\s*)```\w*(.*)```\s*", re.DOTALL)
 _BEFORE_A_VALUE = re.compile(r"^[ \xa0-]*([\w.-]+[ \xa0]*[:=][ \xa0]*)?", re.MULTILINE)
 _JSON_FIXES = (
@@ -84,9 +86,11 @@ def as_yaml(data: Any) -> bytes:
 
 
 def lines_in(text: str) -> Callable[[Where], int | None]:
-    """Gives the line of a value, or of the nearest that holds it. YAML's parser finds them in JSON too; not in TOML."""
+    """Gives the line of a value, or of the nearest that holds it. YAML's parser finds them in JSON too."""
     if _JSON.match(bare := _plain_json(text)):
         text = _braced(bare).replace("\t", " ")
+    elif _TOML.match(text):
+        return partial(_nearest, _toml_lines(text))
     try:
         return partial(_line_of, yaml.compose(text, yaml.SafeLoader))
     except yaml.YAMLError:
@@ -106,6 +110,40 @@ def _line_of(node: yaml.Node | None, where: Where) -> int | None:
             break
         line, node = found[0][0].start_mark.line + 1, found[0][1]
     return line
+
+
+def _toml_lines(text: str) -> dict[Where, int]:
+    """The first line of each table and key. `tomllib` keeps no places, so it is given one statement at a time."""
+    lines: dict[Where, int] = {}
+    arrays: Counter[Where] = Counter()
+    table: Where = ()
+    for found, line in _toml_statements(text):
+        is_table = found.lstrip().startswith("[")
+        where, value = () if is_table else table, tomllib.loads(found)
+        while isinstance(value, dict) and len(value) == 1:
+            [(key, value)] = value.items()
+            where = (*where, key)
+            lines.setdefault(where, line)
+            arrays[where] += is_table and isinstance(value, list)
+            if arrays[where]:  # `[[name]]` begins the next table of an array, and what follows is of that one
+                where = (*where, arrays[where] - 1)
+                lines.setdefault(where, line)
+        table = where if is_table else table
+    return lines
+
+
+def _toml_statements(text: str) -> Iterator[tuple[str, int]]:
+    """A statement ends with the first line end that is in no string and no brackets."""
+    start, line, depth = 0, 1, 0
+    for token in _TOML_TOKEN.finditer(f"{text}\n"):
+        depth += (token[0] in "[{") - (token[0] in "]}")
+        if token[0] == "\n" and not depth:
+            yield (statement := text[start : token.end()]), line
+            start, line = token.end(), line + statement.count("\n")
+
+
+def _nearest(lines: dict[Where, int], where: Where) -> int | None:
+    return next((lines[where[:end]] for end in range(len(where), 0, -1) if where[:end] in lines), None)
 
 
 def _plain_json(text: str) -> str:
@@ -147,7 +185,8 @@ def _toml(text: str) -> Any:
         return tomllib.loads(text, parse_float=Number)
     except tomllib.TOMLDecodeError as error:
         fix = "Text needs straight quotes around it, and a backslash needs single ones."
-        raise Malformed(f"This is not valid TOML: {error}. {fix}") from None
+        cause, *place = re.split(r" \(at line (\d+), .*", str(error))
+        raise Malformed(f"This is not valid TOML: {cause}. {fix}", int(place[0]) if place else None) from None
 
 
 def _yaml(text: str) -> Any:

@@ -130,7 +130,8 @@ def test_a_reference_outside_an_account_is_not_taken_from_the_environment(read, 
         ('{"servers": {\n“a”: "hunter2"}}', "straight quotes"),
         ('{"servers": {"a": {"command": "C:\\hunter2"}}}', "each backslash twice"),
         ('{"servers": {"a": {"command": "x"}, "a": {"command": "y"}}}', "'a' is given twice"),
-        ("[mcp_servers.a]\ncommand = hunter2", "(at line 2"),
+        ("[mcp_servers.a]\ncommand = hunter2", "file:2: This is not valid TOML"),
+        (TOML, "file:5: clients.git.accounts.docs.credential: The variable PIN is not set."),
         ("clients: {}\n# Café".encode("cp1252"), "file:2: This is not UTF-8 text."),
         ("[" * 5000, "nested too deeply"),
         (YAML.replace("${PIN}", "hunter2"), "file:7: clients.git.accounts.docs.credential: A secret does not belong"),
@@ -144,6 +145,37 @@ def test_a_mistake_is_told_with_its_place_and_fix_and_no_value(complaint, conten
 
     assert said in message
     assert "hunter2" not in message
+
+
+def test_a_value_in_toml_has_its_line():
+    text = "\n".join(
+        [
+            "[a.'b c']  # [",
+            'text = """',
+            "[not.a.table] \\\" '",
+            '"""',
+            "list = [",
+            "  '[', \"]]\",",
+            "]",
+            "x.y = {z = 1, w = 2}",
+            "[[a.steps]]",
+            "[[a.steps]]",
+            "id = 1",
+            "[a.steps.arguments]",
+            "n = 1",
+        ]
+    )
+    meant = {
+        ("a", "b c", "absent"): 1,
+        ("a", "b c", "list", 1): 5,
+        ("a", "b c", "x", "y", "w"): 8,
+        ("a", "steps", 0, "id"): 9,
+        ("a", "steps", 1, "id"): 11,
+        ("a", "steps", 1, "arguments", "n"): 13,
+        ("not", "a", "table"): None,
+    }
+
+    assert {where: syntax.lines_in(text)(where) for where in meant} == meant
 
 
 @settings(derandomize=True, deadline=None, max_examples=150, suppress_health_check=list(HealthCheck))
