@@ -105,6 +105,8 @@ class HostServer:
         given = [kind for kind, field in (("stdio", "command"), ("http", "url")) if field in self._values]
         if not given and "settings" in self._ignored:
             raise Skipped("an extension of the editor runs it. Add its `command` to bring it along.")
+        if self._values and self._values.keys() <= {"enabled", "disabled"} and not self._ignored:
+            raise Skipped("it only switches a server of another file. Add its `command` or `url` to bring it along.")
         if not given:
             near = "".join(did_you_mean(key, ("command", "url")) for key in self._ignored)
             raise Mistake(f"It has neither `command` nor `url`.{near} Give the program to run, or the address.")

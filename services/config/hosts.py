@@ -34,6 +34,14 @@ def containers(data: Any, depth: int = _DEEPEST) -> list[Found]:
     return empty
 
 
+def passed_over(data: Any, found: list[Found]) -> list[Where]:
+    """Servers further from the top, such as those that Claude Code keeps for single projects."""
+    taken = {where[0] for where, _ in found if where}
+    if not (taken and isinstance(data, dict)):
+        return []
+    return [where for where, servers in containers({key: data[key] for key in data if key not in taken}) if servers]
+
+
 def bare(data: Any) -> list[Found]:
     """Servers under no key at all."""
     entries = data.values() if isinstance(data, dict) else data if isinstance(data, list) else ()

@@ -40,6 +40,10 @@ def read(path: Path, variables: Mapping[str, str], prompt: Prompt | None = None)
         return _own(source, References(source.folder, variables, prompt))
     if found := hosts.containers(data) or hosts.bare(data):
         source.notes += [f"{key!r} is ignored: a host's file gives only servers." for key in sections]
+        source.notes += [
+            f"The servers under {dotted(where)} are left out. To bring them along, give them in a file of their own."
+            for where in hosts.passed_over(data, found)
+        ]
         hidden = source.folder.name.startswith(".")  # such as .vscode, inside the project
         return _of_a_host(
             source, found, References(source.folder.parent if hidden else source.folder, variables, prompt)

@@ -14,7 +14,7 @@ Span = tuple[int, int]
 
 _NAME = (
     r"(?:[\w.-]*(?:token|secret|passw(?:or)?d|passphrase|credentials?|authorization|cookie|(?:api|access|private)key)"
-    r"|(?:[\w.-]*[_.-])?(?:key|pass|pwd|pat|auth|bearer|sig|signature))"
+    r"|(?:[\w.-]*[_.-])?(?:key|pass|pwd?|pat|auth|bearer|sig|signature))"
 )
 _SECRET_NAME = re.compile(_NAME, re.IGNORECASE)
 _CERTAIN = tuple(
@@ -23,10 +23,12 @@ _CERTAIN = tuple(
         rf"^{_NAME}(?:=|:(?!//)\s*(?=.*\D))(?:bearer |basic |token )?(.+)",
         rf"""(?<![\w./@-]){_NAME}(?:\\?["']\s*:\s*|=)\\?["']((?:[^"'\\]|\\[^"'])+)""",
         rf"""(?<![\w./@-]){_NAME}(?:=|: +(?!bearer |basic ))([^\s"'&;]+)""",
+        r"""; *(?:password|pwd) *= *(\{[^}]*\}|[^\s;"'{][^;"']*)""",
         rf"""(?<!\S)(?=-)(?!--no-){_NAME} +(?:"([^"]+)|'([^']+)|([^\s-]\S*))""",
         r"""\b(?:bearer|basic) +([^\s"']+)""",
         r"://[^/\s:@]*:(?!\d+/)(\S{1,200})@",
         r"(?<![\w/:])\w+:(\S{1,200})@(?:tcp|unix)\(",
+        r"(?:^|=|jdbc:oracle:\w+:)\w+/([^\s/@]{1,200})@(?://)?[\w.-]+:\d+[/:]\w",
         r"https?://([^/\s:@]{16,})@",
         r"(?-i:(?<![\w/@.-])((?:sk-|[sr]k_(?:live|test)_|gh[pousr]_|github_pat_|glpat-|xox[a-z]-|sbp_|figd_|hf_|ntn_"
         r"|yard_|AKIA|AIza|eyJ)(?=[\w.-]*[\dA-Z])[\w.-]{16,}))",
@@ -34,6 +36,7 @@ _CERTAIN = tuple(
 )
 _RANDOM = re.compile(r"(?=[a-z]*\d)(?=\d*[a-z])[a-z\d]{20,}|[\da-f]{8}(?:-[\da-f]{4}){3}-[\da-f]{12}", re.IGNORECASE)
 _HARMLESS = re.compile(r"true|false|none|oauth|(?:\.{1,2}|~)/.*|/[\w./-]*\.\w+|.*\$\{\w+\}.*|\$\w+", re.IGNORECASE)
+_USER_FLAGS = frozenset({"-u", "-U", "--user", "--username"})
 _URL_PIECE = re.compile(r"(?<=/)[^/?#]+|(?<=[?&])(?:([^=&#]*)=)?([^&#]+)")
 
 
@@ -45,6 +48,8 @@ def in_argument(text: str, earlier: Sequence[str], *, likely: bool = False) -> l
     spans = [found.span(found.lastindex or 0) for pattern in _CERTAIN for found in pattern.finditer(text)]
     if text and not text.startswith("--") and _is_asked_for(text, earlier, likely):
         spans.append((0, len(text)))
+    if likely:
+        spans += _in_a_login(text, earlier)
     if likely and not text.startswith(("/", ".")) and "sha256:" not in text:
         spans += [found.span() for found in re.finditer(r"[\w+-]+=*(?!\w)|[\w+-]+", text) if _RANDOM.search(found[0])]
     # A password may well begin with a dollar, so only a refusal gives that the benefit of the doubt.
@@ -83,8 +88,18 @@ def exposed(new: Mapping[str, Any], old: Mapping[str, Any]) -> Iterator[Problem]
             yield Problem(("env", name), f"{cause} Move it to the `env` of the client's accounts.")
 
 
+def _in_a_login(text: str, earlier: Sequence[str]) -> list[Span]:
+    """As curl and mysql take one: `--user me:PASSWORD`, and `-u me -pPASSWORD`."""
+    found = None
+    if not _USER_FLAGS.isdisjoint(earlier[-1:]):
+        found = re.fullmatch(r"[^\W\d][\w.@-]*:(.+)", text)
+    elif any(word in _USER_FLAGS or re.match(r"-u\w|--user(name)?=", word) for word in earlier):
+        found = re.fullmatch(r"-p(.{4,})", text)
+    return [found.span(1)] if found else []
+
+
 def _is_asked_for(text: str, earlier: Sequence[str], likely: bool) -> bool:
-    flag = earlier[-1] if earlier else ""
+    flag = earlier[-1].strip() if earlier else ""
     if flag in ("-p", "-P"):  # also a port, or a package
-        return likely and not {"-u", "-U", "--user", "--username"}.isdisjoint(earlier) and not text.isdigit()
+        return likely and not _USER_FLAGS.isdisjoint(earlier) and not text.isdigit()
     return flag.startswith("-") and not flag.startswith("--no-") and names_a_secret(flag)

@@ -243,6 +243,13 @@ def test_codex_takes_headers_and_variables_by_name(client):
         ([f"postgresql://me:p@{SECRET}@db:5432/app"], SECRET),
         ([f"redis://:{SECRET}@cache"], SECRET),
         ([f"Server=db;User Id=sa;Password={SECRET};"], SECRET),
+        (["Server=db;Pwd=two words;Database=app"], "words"),
+        (["Server=db; Password = {two;words}"], "words"),
+        ([f"scott/{SECRET}@db:1521/app"], SECRET),
+        (["--user", f"me:{SECRET}"], SECRET),
+        (["-uroot", f"-p{SECRET}"], SECRET),
+        (["--pw", SECRET], SECRET),
+        ([" --token ", SECRET], SECRET),
         ([f"me:{SECRET}@tcp(db:3306)/app"], SECRET),
         (["--header", f"Authorization: Bearer {SECRET}"], SECRET),
         (["--header", f"X-API-Key:{SECRET}"], SECRET),
@@ -268,6 +275,7 @@ def test_ordinary_arguments_stay_readable(client):
         *("-y", "@scope/server-auth@1.2.3", "-p", "8080", "--no-auth", "start", "--key", "/etc/tls/key.pem"),
         *("-e", "API_TOKEN", "acme/vault-secret:latest", "--max-tokens=100", "git+https://host.example/a@v1"),
         *("http://localhost:8080/a@b", "--auth-type", "basic", "git@host.example:a/b.git"),
+        *("--user", "1000:1000", "acme/image@sha256:1234"),
     ]
 
     assert client({"command": "run", "args": arguments})["args"] == arguments
@@ -315,6 +323,24 @@ def test_a_login_in_a_url_becomes_a_header(client):
 @pytest.mark.parametrize("switch", [{"disabled": True}, {"enabled": False}, {"disabled": "TRUE"}], ids=json.dumps)
 def test_a_server_that_is_off_is_registered_disabled(client, switch):
     assert client(SERVER | switch) == CLEAN | {"enabled": False}
+
+
+@pytest.mark.parametrize("switch", [{"disabled": True}, {"enabled": False}], ids=json.dumps)
+def test_a_switch_for_a_server_of_another_file_is_skipped(read, switch):
+    found = read({"mcp": {"shared": switch, "time": SERVER}})
+
+    assert list(found.configuration["clients"]) == ["time"]
+    assert found.source.notes[0].startswith("'shared' is skipped")
+
+
+def test_servers_further_from_the_top_are_not_left_out_in_silence(read):
+    projects = {"/a": {"mcpServers": {"other": SERVER}}, "/b": {"mcpServers": {}}}
+
+    found = read({"projects": projects, "mcpServers": {"time": SERVER}})
+
+    assert list(found.configuration["clients"]) == ["time"]
+    [note] = found.source.notes
+    assert 'projects."/a".mcpServers' in note
 
 
 def test_the_hosts_own_keys_are_ignored_with_a_note_and_filter_nothing(read):
