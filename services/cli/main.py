@@ -3,6 +3,8 @@
 A command's module imports what is slow (the SDK, the servers, NATS) inside the command, so `--help` stays instant.
 """
 
+import io
+import os
 import sys
 from typing import Annotated, NoReturn
 
@@ -42,12 +44,28 @@ def _root(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a label may have letters that the locale has not
     try:
-        app(prog_name="mcpyard")
+        _run()
     except SettingsError as error:
         _fail(error, BAD_SETTINGS)
     except CommandError as error:
         _fail(error, FAILED)
+
+
+def _run() -> None:
+    try:
+        try:
+            app(prog_name="mcpyard")
+        finally:
+            print(end="", flush=True)  # here, and not at exit, where a failure could not be told in words
+    except OSError as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # what could not be written would fail again at exit
+        if isinstance(error, BrokenPipeError):  # the reader has had enough
+            sys.exit(FAILED)
+        cause = ": ".join(str(part) for part in (error.filename, error.strerror or error) if part)
+        raise CommandError(f"Reading or writing failed: {cause}. Mend that, and try again.") from None
 
 
 def _fail(error: Exception, status: int) -> NoReturn:

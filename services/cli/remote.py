@@ -101,12 +101,17 @@ class Remote:
     ) -> tuple[int, dict[str, Any]]:
         url = urlsplit(self.url)
         connect = HTTPSConnection if url.scheme == "https" else HTTPConnection
+        sent = False
         try:
             with closing(connect(url.netloc, timeout=seconds)) as connection:
                 connection.request(method, url.path + path, body, headers)
+                sent = body is not None
                 response = connection.getresponse()
                 return response.status, dict(json.load(response))
         except (OSError, HTTPException) as error:
+            if sent:
+                fix = "A change may have been stored all the same: `mcpyard log changes` shows whether."
+                raise CommandError(f"{self.url} took the request but gave no answer ({error}). {fix}") from None
             fix = f"Start one with `mcpyard up`, or point {URL} (or --data) at yours."
             raise CommandError(f"No gateway answers at {self.url} ({error}). {fix}") from None
         except (ValueError, TypeError):

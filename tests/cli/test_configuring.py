@@ -4,7 +4,10 @@ import json
 import os
 import pty
 import re
+import signal
+import socket
 import subprocess
+from functools import partial
 
 from tests.support import PROGRAM, unique
 from tests.support.waiting import PATIENCE
@@ -65,6 +68,26 @@ def test_on_a_terminal_apply_asks_and_no_means_no(yard, tmp_path):
     os.close(keyboard)
     assert done.returncode == 1
     assert name not in [bundle["name"] for bundle in yard.items("list_bundles")]
+
+
+def test_an_apply_that_gets_no_answer_says_that_it_may_have_been_stored(deployment, tmp_path):
+    (file := tmp_path / "yard.yaml").write_text("keys: {agent: {}}")
+
+    def said_after(mishap):
+        with socket.create_server(("127.0.0.1", 0)) as silent:
+            silent.settimeout(PATIENCE)
+            url = f"http://127.0.0.1:{silent.getsockname()[1]}"
+            env = deployment.env | {"MCPYARD_URL": url, "MCPYARD_ADMIN_TOKEN": "a" * 32}
+            heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a shell's background jobs ignore it
+            command = [PROGRAM, "apply", file, "--json"]
+            process = subprocess.Popen(command, env=env, stderr=subprocess.PIPE, text=True, preexec_fn=heed)
+            with silent.accept()[0] as connection, connection.makefile("rb") as request:
+                assert request.readline().startswith(b"POST")
+                mishap(process, connection)
+                return process.communicate(timeout=PATIENCE)[1]
+
+    assert "may have been stored" in said_after(lambda process, _: process.send_signal(signal.SIGINT))
+    assert "may have been stored" in said_after(lambda _, connection: connection.shutdown(socket.SHUT_WR))
 
 
 def test_up_applies_its_file_the_export_is_no_change_and_rollback_undoes_the_rest(deployment, tmp_path):

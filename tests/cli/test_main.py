@@ -1,6 +1,7 @@
 """The command as a whole: its help, its weight, and its flags."""
 
 import re
+import subprocess
 from importlib.metadata import version
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import pytest
 from typer.main import get_command
 
 from mcpyard.services.cli.main import app
+from tests.support import PROGRAM, unique
 
 HEAVY = {"mcp", "nats", "starlette", "uvicorn", "eventsourcing", "cryptography"}
 FLAGS = [flag for name in ("up", "gateway", "invoker") for flag in get_command(app).commands[name].params]
@@ -34,6 +36,21 @@ def test_the_supervisor_loads_neither_the_sdk_nor_a_server(deployment):
 
     assert "local.supervisor" in done.stderr
     assert not packages_loaded(done.stderr) & HEAVY
+
+
+@pytest.mark.parametrize("command", ["--version", "schema"])
+def test_a_full_disk_is_told_in_words(deployment, command):
+    with Path("/dev/full").open("w") as full:
+        done = subprocess.run([PROGRAM, command], env=deployment.env, stdout=full, stderr=subprocess.PIPE, text=True)
+
+    assert done.returncode == 1
+    assert re.fullmatch(r"mcpyard: Reading or writing failed: .*\n", done.stderr)
+
+
+def test_a_letter_that_the_locale_lacks_is_shown_as_its_escape(yard):
+    yard.mint(label=f"{(name := unique())}\u540d")
+
+    assert f"{name}\\u540d" in yard.cli("key", "list", PYTHONIOENCODING="latin-1").stdout
 
 
 def test_every_flag_has_a_variable_named_after_it():

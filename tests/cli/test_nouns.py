@@ -181,3 +181,12 @@ def test_status_fails_when_nothing_runs(deployment):
 
     assert done.returncode == 1
     assert "mcpyard up" in done.stderr
+
+
+def test_an_endpoint_may_be_given_by_its_name(yard):
+    yard.sys("set_bundle", name=(kit := unique()), tools=[])
+    yard.mint(label=kit, bundles=[kit])
+
+    named, spelled = (yard.cli("access", "explain", kit, it, "x", "--json") for it in (kit, f"/mcp-custom/{kit}"))
+
+    assert json.loads(named.stdout)["reason"] == json.loads(spelled.stdout)["reason"]

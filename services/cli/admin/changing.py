@@ -13,6 +13,11 @@ from mcpyard.services.cli.remote import RefusedError, Remote
 from mcpyard.services.config import reading
 from mcpyard.services.config.problems import BadFile
 
+_INTERRUPTED = (
+    "\nThe change may have been stored all the same: `mcpyard log changes` shows whether. "
+    "If so, the secrets of its new keys were not shown. Revoke those keys and apply again."
+)
+
 
 @dataclass(frozen=True)
 class Proposal:
@@ -42,13 +47,20 @@ class Proposal:
 
     def apply(self, remote: Remote, *, yes: bool, as_json: bool = False, planned_at: int | None = None) -> None:
         if as_json:
-            terminal.show_json(self._ask(remote, self.applier, planned_at=planned_at))
+            terminal.show_json(self._store(remote, planned_at))
             return
         plan = self.plan(remote)
         if plan["changes"]:
             terminal.confirm("Apply this?", yes)
             basis = plan["position"] if planned_at is None else planned_at
-            plans.show_outcome(self._ask(remote, self.applier, planned_at=basis))
+            plans.show_outcome(self._store(remote, basis))
+
+    def _store(self, remote: Remote, planned_at: int | None) -> dict[str, Any]:
+        try:
+            return self._ask(remote, self.applier, planned_at=planned_at)
+        except KeyboardInterrupt:  # most often while an upstream is slow to start, which is after the commit
+            terminal.say(_INTERRUPTED, err=True)
+            raise
 
     def _ask(self, remote: Remote, tool: str, **more: object) -> dict[str, Any]:
         try:

@@ -10,7 +10,7 @@ from typer.core import TyperGroup
 from typer.main import get_group
 
 from mcpyard.services.cli import options
-from mcpyard.services.cli.admin import parameters, results, terminal, wording
+from mcpyard.services.cli.admin import endpoints, parameters, results, terminal, wording
 from mcpyard.services.cli.admin.forms import Form, form_of
 from mcpyard.services.cli.admin.parameters import parameter
 from mcpyard.services.cli.admin.wording import Verb
@@ -79,6 +79,8 @@ class _Line:
             terminal.confirm(f"{self._verb.name.capitalize()} {'/'.join(arguments.values())}?", typed["yes"])
         for name in arguments.keys() & {"id", "key"}:
             arguments[name] = _key_id(remote, arguments[name])
+        if not arguments.get("endpoint", "/").startswith("/"):  # else a name would read as "denied", or "no calls"
+            arguments["endpoint"] = endpoints.find(remote, arguments["endpoint"]).path
         tool = f"sys_{self._command.name}"
         whole = "cursor" in self._fields and not tool.endswith("_tail") and not arguments.keys() & {"limit", "cursor"}
         result = {"items": remote.items(tool, **arguments)} if whole else remote.command(tool, **arguments)

@@ -71,4 +71,6 @@ async def replay(source: Source, form: Form) -> None:
 
 
 def counts_of(verified: verifying.Verified) -> str:
-    return f"{verified.position:,} commits, and {verified.calls:,} calls and denials"
+    commits = "1 commit" if verified.position == 1 else f"{verified.position:,} commits"
+    calls = "1 call or denial" if verified.calls == 1 else f"{verified.calls:,} calls and denials"
+    return f"{commits}, and {calls}"

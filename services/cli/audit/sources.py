@@ -2,7 +2,6 @@
 
 import asyncio
 import gc
-import io
 import os
 import sys
 from collections.abc import AsyncIterator, Coroutine, Iterator
@@ -96,8 +95,6 @@ async def connected(settings: NatsSettings, role: str) -> AsyncIterator[Connecti
 
 def run(work: Coroutine[Any, Any, None]) -> None:
     """Runs a command, and turns what it may meet into a message and an exit status."""
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
     gc.set_threshold(100_000)  # the state only grows and has no cycles, so walking it again and again finds nothing
     try:
         asyncio.run(work)
@@ -106,10 +103,6 @@ def run(work: Coroutine[Any, Any, None]) -> None:
     except Refusal as refusal:
         kind = SettingsError if refusal.code == Code.INVALID_ARGUMENTS else CommandError
         raise kind(printable(refusal.message)) from None
-    except BrokenPipeError:
-        raise  # the reader has had enough, and typer ends quietly
-    except OSError as error:
-        raise CommandError(f"Reading or writing failed: {error.strerror or error}. Mend that, and try again.") from None
 
 
 async def _live(connection: Connection, meter: Meter) -> LiveLogs:
