@@ -4,10 +4,9 @@ import asyncio
 import contextlib
 from collections.abc import AsyncGenerator
 from datetime import datetime, timedelta
-from typing import NamedTuple
 
 from mcpyard.events.records import AnyRecord, Ended, Started
-from mcpyard.services.audit.calls import CallItem, Filter
+from mcpyard.services.audit.calls import CallItem, Filter, Mark
 from mcpyard.services.audit.live import place_of_batch, sequences
 from mcpyard.services.audit.logs import Item, batch_in
 from mcpyard.services.bus.streams import Stream
@@ -17,14 +16,6 @@ BATCH_COST = 10  # fetching a batch takes as long as reading this many records
 WINDOW_COST = 10_000
 FIRST_WINDOW = 64  # batches
 SKEW = timedelta(seconds=60)  # how far the times of neighbouring batches may be out of order
-
-
-class Mark(NamedTuple):
-    """The place before one record."""
-
-    sequence: int
-    record: int = 0
-
 
 Marked = tuple[Mark, AnyRecord]
 

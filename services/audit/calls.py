@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Iterable, Iterator
 from datetime import datetime
-from typing import Self
+from typing import NamedTuple, Self
 
 from msgspec import Struct
 
@@ -12,6 +12,13 @@ from mcpyard.projections.keys import PRINCIPAL_PREFIX
 
 CONTROL, SIGN_IN = "control", "sign_in"  # the methods of what is not a call
 LONGEST_QUEUE = 20_000
+
+
+class Mark(NamedTuple):
+    """The place before one record."""
+
+    sequence: int
+    record: int = 0
 
 
 class CallItem(Struct, kw_only=True):

@@ -9,10 +9,8 @@ from msgspec import Meta, Struct
 from mcpyard.events.client import Client
 from mcpyard.events.commit import BrokenLog
 from mcpyard.events.refusal import Code, Refusal
-from mcpyard.services.audit.call_pages import Mark, Pager
-from mcpyard.services.audit.calls import CallItem, Filter
+from mcpyard.services.audit.calls import CallItem, Filter, Mark
 from mcpyard.services.audit.when import FORMS, parse_time
-from mcpyard.services.bus.call_log import LINGER_SECONDS
 from mcpyard.services.control import lookups
 from mcpyard.services.control.command import invalid
 from mcpyard.services.control.fields import KeyId, Name, ToolName, about
@@ -20,6 +18,7 @@ from mcpyard.services.control.paging import Listing
 from mcpyard.services.tasks import now
 
 if TYPE_CHECKING:
+    from mcpyard.services.audit.call_pages import Pager
     from mcpyard.services.control.control import Context
 
 Short = Annotated[str, Meta(max_length=200)]
@@ -53,6 +52,9 @@ class CallsTail(Listing, kw_only=True):
     after: Annotated[Short, about("The `resume` of an earlier page: go forward from there.")] | None = None
 
     async def run(self, context: "Context") -> CallPage:
+        from mcpyard.services.audit.call_pages import Pager  # late: the command line has no use for NATS
+        from mcpyard.services.bus.call_log import LINGER_SECONDS
+
         self._require_known(context)
         wanted, (forward, mark) = self._filter(), self._start()
         if self.cursor is None:
@@ -62,7 +64,7 @@ class CallsTail(Listing, kw_only=True):
         except BrokenLog as error:
             raise Refusal(Code.UNAVAILABLE, f"The call log cannot be read. {error}") from None
 
-    async def _page(self, pager: Pager, forward: bool, mark: Mark | None) -> CallPage:
+    async def _page(self, pager: "Pager", forward: bool, mark: Mark | None) -> CallPage:
         if forward and mark is not None:
             items, later = await pager.after(mark, self.limit)
             return CallPage(items, _cursor("after", later), _cursor("after", later) if later < pager.end else None)

@@ -5,13 +5,16 @@ import time
 from collections.abc import Callable, Sequence
 from importlib.metadata import version
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from mcpyard.services.bus.frames import Measure
-from mcpyard.services.bus.node import Node
 from mcpyard.services.sealing import key_id
 from mcpyard.services.tasks import clock, until
 from mcpyard.services.telemetry.readings import Reading, Vitals
 from mcpyard.services.telemetry.tally import Tally
+
+if TYPE_CHECKING:
+    from mcpyard.services.bus.node import Node
 
 SETTLE_SECONDS = 1
 ANSWER_SECONDS = 3
@@ -20,7 +23,7 @@ Workload = Callable[[], dict[str, int]]  # the fields of `Vitals` that only this
 
 
 class Meter:
-    def __init__(self, node: Node, secret_keys: Sequence[str], workload: Workload) -> None:
+    def __init__(self, node: "Node", secret_keys: Sequence[str], workload: Workload) -> None:
         self._node = node
         self._key_ids = [key_id(secret) for secret in secret_keys]
         self._workload = workload
@@ -62,7 +65,7 @@ class Meter:
         return self.read(with_principals=query.with_principals)
 
 
-async def read_cluster(node: Node, *, with_principals: bool = False) -> tuple[list[Reading], list[str]]:
+async def read_cluster(node: "Node", *, with_principals: bool = False) -> tuple[list[Reading], list[str]]:
     """The readings of the workers that answer, and the ids of those that hold a lease and do not."""
     roster = await node.presence.call_roll()
     answers = await node.queries.ask(roster, Measure("", with_principals), Reading, ANSWER_SECONDS)

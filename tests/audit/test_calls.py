@@ -6,8 +6,8 @@ from datetime import timedelta
 import pytest
 
 from mcpyard.events.records import Batch, Ended
-from mcpyard.services.audit.call_pages import Mark, Pager
-from mcpyard.services.audit.calls import Filter, Joiner
+from mcpyard.services.audit.call_pages import Pager
+from mcpyard.services.audit.calls import Filter, Joiner, Mark
 from mcpyard.services.bus.store import Store
 from mcpyard.services.cli.audit.sources import connected
 from mcpyard.services.settings import NatsSettings

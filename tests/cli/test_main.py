@@ -31,6 +31,13 @@ def test_help_and_version_load_neither_the_sdk_nor_a_server(deployment, argument
     assert packages_loaded(done.stderr) & {"typer", *HEAVY} == {"typer"}
 
 
+def test_a_command_by_noun_does_not_load_nats(deployment):
+    done = deployment.cli("client", "list", "--help", PYTHONPROFILEIMPORTTIME=1)
+
+    assert "control.table" in done.stderr
+    assert "nats" not in packages_loaded(done.stderr)
+
+
 def test_the_supervisor_loads_neither_the_sdk_nor_a_server(deployment):
     done = deployment.cli("up", MCPYARD_ADMIN_TOKEN="short", PYTHONPROFILEIMPORTTIME=1)
 

@@ -13,8 +13,8 @@ from msgspec.structs import asdict
 from mcpyard.events.commit import Commit
 from mcpyard.events.refusal import Code, Refusal, not_found
 from mcpyard.projections.state import State
-from mcpyard.services.audit.call_pages import Mark, Pager
-from mcpyard.services.audit.calls import CallItem, Filter, Joiner
+from mcpyard.services.audit.call_pages import Pager
+from mcpyard.services.audit.calls import CallItem, Filter, Joiner, Mark
 from mcpyard.services.audit.live import LiveLogs
 from mcpyard.services.audit.logs import History, Logs, batch_in
 from mcpyard.services.audit.when import parse_time
