@@ -132,8 +132,9 @@ class Stream:
                         if sequence.stream <= last:
                             yield Stored(sequence.stream, message.data)
             finally:
-                await subscription.unsubscribe()
-                await self._client.publish(f"$JS.API.CONSUMER.DELETE.{self.name}.{name}", reply=inbox)
+                with contextlib.suppress(*FAILURES):  # it must not take the place of the reason for leaving
+                    await subscription.unsubscribe()
+                    await self._client.publish(f"$JS.API.CONSUMER.DELETE.{self.name}.{name}", reply=inbox)
         except FAILURES as error:
             raise BusError(f"reading {self.name} failed: {error!r}") from error
 

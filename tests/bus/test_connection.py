@@ -45,3 +45,13 @@ async def test_a_server_that_takes_only_small_messages_is_refused_at_the_start(j
 
     with pytest.raises(SettingsError, match="max_payload"):
         await join("gateway", small.urls)
+
+
+async def test_a_read_that_is_left_half_way_ends_quietly_even_without_a_connection(join):
+    node = await join("gateway")
+    sequences = [await node.store.callers.put(f"key-{number}", b"{}") for number in range(20)]
+    messages = node.store.callers.stream.read(sequences[0], sequences[-1])
+    assert (await anext(messages)).seq == sequences[0]
+    await node.leave()
+
+    await messages.aclose()

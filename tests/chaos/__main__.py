@@ -3,10 +3,12 @@
 import argparse
 import asyncio
 import shutil
+import signal
 import sys
 import tempfile
 import time
 from collections import Counter
+from concurrent.futures import wait
 from contextlib import suppress
 from pathlib import Path
 
@@ -27,6 +29,7 @@ def main():
     flags = parser.parse_args()
     if flags.faults < 1:
         parser.error("--faults must be 1 or more")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     folder, history = Path(tempfile.mkdtemp(prefix="mcpyard-chaos-")), History()
     print(f"Seed {flags.seed}, {flags.faults} faults. Unless all is well, the logs stay in {folder}.", flush=True)
     with Deployment(folder) as deployment:
@@ -56,10 +59,13 @@ def run(deployment, flags, history):
 
 def inflict(faults, rig, workload):
     began, running = time.monotonic(), []
-    for fault in faults:
-        time.sleep(max(0, began + fault.at - time.monotonic()))
-        print(time.strftime("%H:%M:%S", time.gmtime()), fault, flush=True)
-        running.append(in_background(rig.inflict, fault, workload.effects()))
+    try:
+        for fault in faults:
+            time.sleep(max(0, began + fault.at - time.monotonic()))
+            print(time.strftime("%H:%M:%S", time.gmtime()), fault, flush=True)
+            running.append(in_background(rig.inflict, fault, workload.effects()))
+    finally:
+        wait(running)  # after Ctrl-C too, or one would start its victim again behind the clean-up
     for future in running:
         future.result()
     print(f"\n{len(faults)} faults in {time.monotonic() - began:.0f} s")
