@@ -157,3 +157,11 @@ def test_noise_on_stdout_and_stderr_is_logged_and_skipped(yard):
     assert text_of(caller.call("babble")) == "done babbling"
     assert caller.data("report")["pid"] == pid
     assert until(lambda: "The puppet takes the stage" in yard.processes[0].output)
+
+
+@pytest.mark.parametrize("depth", range(940, 1000, 10))
+def test_a_result_near_the_parsers_limit_is_never_a_fault_of_the_gateway(caller, depth):
+    result = '{"content":[],"deep":' + "[" * depth + "]" * depth + "}"
+
+    assert caller.send("tools/call", {"name": "recite", "arguments": {"result": result}}).status == 200
+    caller.data("echo")  # or the breaker would open

@@ -78,7 +78,7 @@ async def test_a_sloppy_response_is_read_with_no_more_changed_than_must_be(chann
         b'{"jsonrpc":"2.0","id":1,"result":{"a":"cut sho',
         b'{"result":{"a":undefined},"jsonrpc":"2.0","id":1}',
         b'{"jsonrpc":"2.0","id":1}',
-        b'{"jsonrpc":"2.0","id":1,"result":{"a":%b}}' % (b"[" * 900 + b"]" * 900),
+        b'{"jsonrpc":"2.0","id":1,"result":{"a":%b}}' % (b"[" * 100_000 + b"]" * 100_000),
     ],
     ids=["cut", "broken", "empty", "deep"],
 )
