@@ -146,7 +146,7 @@ def test_a_minted_secret_is_not_for_caches(yard):
         ("POST", "/keys", b"{", 400, "not JSON"),
         ("POST", "/keys", b"[]", 400, "JSON object"),
         ("POST", "/keys", b'{"label": "\xff"}', 400, "UTF-8"),
-        ("POST", "/keys", b'{"\\ud800": 1}', 400, "JSON"),
+        ("POST", "/keys", b'{"\\ud800": 1}', 400, "surrogate"),
         ("POST", "/keys", {"label": "x", "client": ["a"]}, 400, "Did you mean 'clients'"),
         ("POST", "/keys?confirm=perhaps", {"label": "x"}, 400, "true or false"),
         ("PUT", "/bundles/one", {"name": "other"}, 400, "given twice"),

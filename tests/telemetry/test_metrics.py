@@ -5,7 +5,7 @@ import json
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.support import ADMIN_TOKEN, error_code, fetch, unique, until
+from tests.support import ADMIN_TOKEN, Deployment, error_code, fetch, unique, until
 
 
 def scrape(yard, key):
@@ -15,6 +15,14 @@ def scrape(yard, key):
 def row(rows, **wanted):
     [found] = [row for row in rows if wanted.items() <= row.items()]
     return found
+
+
+@pytest.fixture(scope="module")
+def yard(tmp_path_factory):
+    """Not the shared one: a worker logs only so many failed calls a second, and other tests use that up."""
+    with Deployment(tmp_path_factory.mktemp("metrics")) as own:
+        own.up()
+        yield own
 
 
 @pytest.fixture(scope="module")
