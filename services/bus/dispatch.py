@@ -81,7 +81,7 @@ class Flight:
             elif self.invoker is None:
                 await self._dispatcher.place(self)
             else:
-                self._waiter = asyncio.get_running_loop().create_future()
+                self._waiter = self._dispatcher.loop.create_future()
                 await self._waiter
 
     def _read(self, frame: Outcome) -> Outcome:
@@ -95,6 +95,7 @@ class Flight:
 class Dispatcher:
     def __init__(self, node: Node) -> None:
         self.node = node
+        self.loop = asyncio.get_running_loop()
         self.flights: dict[str, Flight] = {}
         self._placement = Placement(node)
         self._unplaced = 0

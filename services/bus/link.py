@@ -1,6 +1,6 @@
 """Carries frames between workers, at most once.
 
-The small frames of one turn of the event loop go to a peer as one NATS message. A large frame goes in acknowledged
+Small frames that are sent close together go to a peer as one NATS message. A large frame goes in acknowledged
 chunks in a lane of its own, so that it neither exceeds the limit on a message nor holds up other calls.
 """
 
@@ -25,6 +25,8 @@ from mcpyard.services.tasks import Tasks, clock, until
 log = logging.getLogger(__name__)
 F = TypeVar("F", bound=Frame)
 
+QUIET_TURNS = 3  # of the event loop, in a row and with no new frame, make a lull
+MAX_TURNS = 12
 CHUNK = 128 << 10
 MAX_BACKLOG = 64 << 20
 CHUNKS_IN_FLIGHT = 4  # to one peer
@@ -124,14 +126,28 @@ class Link:
         await until(lambda: not self._backlog, seconds)
 
     async def _pump(self) -> None:
+        busy = False
         while True:
             await self._waiting.wait()
             if not self._client.is_connected:
                 await until(lambda: self._client.is_connected, RECONNECT_SECONDS)
+            if busy:
+                await self._wait_for_a_lull()
             self._waiting.clear()
             outbox, self._outbox, self._filling = self._outbox, [], {}
             for parcel in outbox:
                 await self._publish(parcel)
+            busy = any(len(parcel.frames) > 1 for parcel in outbox)
+
+    async def _wait_for_a_lull(self) -> None:
+        """A message costs every process on its way far more than a frame does, so under load more are let in."""
+        quiet = 0
+        for _ in range(MAX_TURNS):
+            backlog = self._backlog
+            await asyncio.sleep(0)
+            quiet = quiet + 1 if self._backlog == backlog else 0
+            if quiet == QUIET_TURNS:
+                return
 
     async def _publish(self, parcel: _Outgoing) -> None:
         # NATS answers at the reply subject only if no one listens, which proves that nothing was delivered.

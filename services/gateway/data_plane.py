@@ -6,7 +6,6 @@ from msgspec import Raw
 
 from mcpyard.events.refusal import Refusal
 from mcpyard.projections.access import CLIENT_PATH
-from mcpyard.projections.clients import About
 from mcpyard.projections.verdicts import CALL_TOOL, Macro, Route
 from mcpyard.services.bus.callers import Callers
 from mcpyard.services.bus.dispatch import Dispatcher
@@ -19,7 +18,6 @@ from mcpyard.services.gateway.gate import Gate, raisable
 from mcpyard.services.gateway.listeners import Listeners
 from mcpyard.services.gateway.ongoing import Ongoing
 from mcpyard.services.gateway.relay import Relay
-from mcpyard.services.gateway.responder import Responder
 from mcpyard.services.gateway.subscribing import Subscribing
 from mcpyard.services.gateway.tokens import Tokens
 from mcpyard.services.gateway.trip import Trips
@@ -52,6 +50,7 @@ class DataPlane:
         self._gate = Gate(dispatcher)
         self._asking = Asking(node)
         self._directory = Directory(dispatcher)
+        self.admit, self.describe = self._gate.admit, self._directory.describe
         trips = Trips(self._gate, self._asking, callers)
         self._relay = Relay(dispatcher, trips, self._asking, tokens)
         self._composites = Composites(node, self._relay, trips, self._digester)
@@ -84,12 +83,6 @@ class DataPlane:
     def wrap_handlers(self, wrap: Callable[[str, Handler], Handler]) -> None:
         for era, handlers in self._methods.items():
             self._methods[era] = {method: wrap(method, handler) for method, handler in handlers.items()}
-
-    async def admit(self, principal: str, endpoint: str, responder: Responder) -> None:
-        await self._gate.admit(principal, endpoint, responder)
-
-    async def describe(self, caller: Caller) -> About:
-        return await self._directory.describe(caller)
 
     async def serve(self, exchange: Exchange) -> Reply:
         caller, request = exchange.caller, exchange.request
@@ -128,9 +121,8 @@ class DataPlane:
             if isinstance(verdict, Macro):
                 return await self._composites.call(Run(exchange, verdict, confirmed), arguments, digest)
             params = {**request.params, "name": raw.raw(verdict.tool.name), "arguments": Raw(arguments)}
-            return await self._relay.relay(
-                exchange, self._relay.call(exchange, verdict, params, name, confirmed, digest)
-            )
+            call = self._relay.call(exchange, verdict, params, name, confirmed, digest)
+            return await self._relay.relay(exchange, call)
         except Refusal as refusal:
             raise raisable(refusal, name) from None
 

@@ -8,6 +8,7 @@ modern   modern     passes through, with the upstream's `requestState` sealed
 """
 
 import time
+from collections.abc import Awaitable
 
 from msgspec import Raw
 from msgspec.structs import replace
@@ -30,7 +31,7 @@ from mcpyard.services.tasks import new_id
 
 MAX_ROUNDS = 32
 
-_GATEWAYS_OWN = ("task", "cursor", "requestState", "inputResponses")  # not relayed, or not as they came
+_GATEWAYS_OWN = frozenset({"task", "cursor", "requestState", "inputResponses"})  # not relayed, or not as they came
 
 
 class Relay:
@@ -46,7 +47,7 @@ class Relay:
     ) -> Call:
         """The frame for a request that the gate has cleared."""
         request, caller = exchange.request, exchange.caller
-        foreign, streams = request.foreign_meta(), exchange.responder.can_stream
+        foreign, streams = request.meta and request.foreign_meta(), exchange.responder.can_stream
         client_info = request.meta.get(CLIENT_INFO) if caller.modern else None
         level = raw.string(request.meta.get(LOG_LEVEL)) if caller.modern else "debug"
         return Call(
@@ -62,7 +63,7 @@ class Relay:
             confirmed=confirmed,
             tool=route.tool.name if route.tool else None,
             digest=digest,
-            params=raw.encode({key: value for key, value in params.items() if key not in _GATEWAYS_OWN}),
+            params=raw.encode(params if _GATEWAYS_OWN.isdisjoint(params) else _relayed(params)),
             meta=raw.encode(foreign) if foreign else rpc.EMPTY,
             progress=streams and PROGRESS_TOKEN in request.meta,
             log_level=level if streams and caller.endpoint.startswith(CLIENT_PATH) else None,
@@ -72,21 +73,20 @@ class Relay:
     def open(self, call: Call) -> Flight:
         return self._dispatcher.open(call, call.deadline + self._seconds(call.client))
 
-    async def relay(self, exchange: Exchange, call: Call) -> Reply:
+    def relay(self, exchange: Exchange, call: Call) -> Awaitable[Reply]:
         if cursor := _given(exchange, "cursor"):
             opened = self._tokens.open_cursor(cursor, exchange.caller, _subject(exchange, call))
             call.params = raw.with_member(call.params, b"cursor", bytes(opened))
         token = _given(exchange, "requestState")
         state = self._tokens.open_state(token, exchange.caller, _subject(exchange, call)) if token else RequestState()
-        if exchange.caller.modern:
-            return await self._for_modern(exchange, call, state)
-        return await self._for_legacy(exchange, call)
+        return self._for_modern(exchange, call, state) if exchange.caller.modern else self._for_legacy(exchange, call)
 
     def translate(self, exchange: Exchange, done: Done, result: Members | None) -> Reply:
-        eras = {"from_modern": done.modern, "to_modern": exchange.caller.modern}
+        method, modern = exchange.request.method, exchange.caller.modern
         if result is None:
-            return results.translated_error(done.reply.error or rpc.NULL, exchange.request.method, **eras)
-        return results.translated(result, exchange.request.method, **eras)
+            error = done.reply.error or rpc.NULL
+            return results.translated_error(error, method, from_modern=done.modern, to_modern=modern)
+        return results.translated(result, method, from_modern=done.modern, to_modern=modern)
 
     async def _for_legacy(self, exchange: Exchange, call: Call) -> Reply:
         first = call
@@ -137,7 +137,12 @@ class Relay:
         return self._dispatcher.open(resume, time.time() + self._seconds(call.client), state.invoker)
 
     def _finish(self, exchange: Exchange, call: Call, done: Done, result: Members | None) -> Reply:
-        if result and call.method.endswith("/list") and raw.string(result.get("nextCursor")) is not None:
+        if (
+            result
+            and "nextCursor" in result
+            and call.method.endswith("/list")
+            and raw.string(result["nextCursor"]) is not None
+        ):
             result["nextCursor"] = self._tokens.seal_cursor(
                 result["nextCursor"], exchange.caller, _subject(exchange, call)
             )
@@ -157,6 +162,10 @@ def result_of(done: Done) -> Members | None:
         return None if done.reply.result is None else raw.members(done.reply.result)
     except ValueError:
         raise RpcError(rpc.INTERNAL_ERROR, "The upstream's result is not a JSON object.") from None
+
+
+def _relayed(params: Members) -> Members:
+    return {name: value for name, value in params.items() if name not in _GATEWAYS_OWN}
 
 
 def _given(exchange: Exchange, name: str) -> Raw | None:

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import TypeVar
 
 from msgspec import Raw, Struct, msgpack
@@ -14,9 +15,10 @@ from mcpyard.services.sealing import Sealer, Unsealable
 T = TypeVar("T")
 
 STATE_SECONDS = 3600
+OPEN_SESSIONS = 4096
 
 
-class LegacySession(Struct, array_like=True, gc=False):
+class LegacySession(Struct, array_like=True, frozen=True, gc=False):
     id: str
     revision: str
     capabilities: bytes
@@ -34,11 +36,13 @@ class RequestState(Struct, array_like=True):
 class Tokens:
     def __init__(self, secret_keys: Sequence[str]) -> None:
         self._sealer = Sealer(secret_keys, "tokens")
+        # Every legacy request brings its session. The key and the endpoint are part of what is looked up.
+        self.open_session = lru_cache(OPEN_SESSIONS)(self._open_session)
 
     def seal_session(self, session: LegacySession, principal: str, endpoint: str) -> str:
         return self._seal(session, f"session {principal} {endpoint}")
 
-    def open_session(self, token: str, principal: str, endpoint: str) -> LegacySession:
+    def _open_session(self, token: str, principal: str, endpoint: str) -> LegacySession:
         session = self._open(token, f"session {principal} {endpoint}", LegacySession)
         if session is None:
             raise RpcError(INVALID_REQUEST, "There is no such session for this key here. Initialize again.", status=404)

@@ -42,6 +42,7 @@ class Courier:
         self.rates = Rates()
         self._node = node
         self._seats = seats
+        self._loop = asyncio.get_running_loop()
 
     async def carry(self, job: CallJob) -> Done | Failed | Moved:
         try:
@@ -160,7 +161,7 @@ class Courier:
         pending = session.send(job.work, job, route.tool.definition if route.tool else None)
         job.delivered = True
         seconds = seat.basis.definition.timeout_seconds
-        timer = asyncio.get_running_loop().call_later(seconds, _time_out, job, seat, seconds)
+        timer = self._loop.call_later(seconds, _time_out, job, seat, seconds)
         try:
             reply = await session.channel.wait(pending)
         except Refusal as refusal:

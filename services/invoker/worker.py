@@ -17,7 +17,7 @@ from mcpyard.services.invoker.session import Equipment
 from mcpyard.services.invoker.upstream import StartFailed
 from mcpyard.services.protocol import rpc
 from mcpyard.services.protocol.rpc import Reply, RpcError
-from mcpyard.services.tasks import Tasks, clock, until
+from mcpyard.services.tasks import clock, until
 
 MAX_JOBS = 10_000
 MAX_JOB_BYTES = 256 << 20
@@ -35,7 +35,7 @@ class Invoker:
         self.seats = Seats(equipment, max_sessions)
         self._courier = Courier(node, self.seats)
         self.carry: Carry = self._courier.carry  # tracing wraps it
-        self._tasks = Tasks()
+        self._loop = asyncio.get_running_loop()
         self._jobs: dict[str, Job[Any]] = {}
         self._parked: dict[str, CallJob] = {}
         self._bytes = 0
@@ -71,7 +71,7 @@ class Invoker:
         self.seats.give_up_all()
         await until(lambda: not self._jobs, end - clock())
         self._interrupt_all()
-        await self._tasks.finish(1)
+        await until(lambda: not self._jobs, 1)
         await self.seats.close()
 
     def _on_call(self, call: Call, gateway: str) -> None:
@@ -96,16 +96,16 @@ class Invoker:
         return True
 
     def _run(self, job: Job[Any], work: Awaitable[Done | Failed | Moved], size: int) -> None:
-        async def run() -> None:
-            try:
-                job.finish(await work)
-            finally:
-                self._bytes -= size
-                del self._jobs[job.id]
-
         self._jobs[job.id] = job
         self._bytes += size
-        self._tasks.spawn(run())
+        self._loop.create_task(self._see_through(job, work, size))  # the job holds the task once it has begun
+
+    async def _see_through(self, job: Job[Any], work: Awaitable[Done | Failed | Moved], size: int) -> None:
+        try:
+            job.finish(await work)
+        finally:
+            self._bytes -= size
+            del self._jobs[job.id]
 
     async def _wake(self, job: Job[Wake]) -> Done | Failed | Moved:
         wake = job.work

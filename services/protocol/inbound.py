@@ -14,7 +14,9 @@ MAX_DEPTH = 200
 MAX_BATCH = 100
 MAX_ID = 1024
 
-_MEANINGFUL = ("name", "arguments", "uri", "cursor", "task", "_meta", "requestState", "inputResponses", PROGRESS_TOKEN)
+_MEANINGFUL = frozenset(
+    {"name", "arguments", "uri", "cursor", "task", "_meta", "requestState", "inputResponses", PROGRESS_TOKEN}
+)
 _SPELLINGS = {name.casefold(): name for name in _MEANINGFUL}
 _HALF_A_PAIR = re.compile(rb"\\u[dD][89a-fA-F]")
 _WHOLE_PAIR = re.compile(rb"\\u[dD][89abAB]..\\u[dD][c-fC-F]..")
@@ -92,7 +94,7 @@ def message_of(data: bytes) -> Message:
 
 def request_of(message: Message, method: str) -> Request:
     params = _object(message.params, "params")
-    meta = _object(params.pop("_meta", None), "params._meta")
+    meta = _object(params.pop("_meta"), "params._meta") if "_meta" in params else {}
     if token := meta.get(PROGRESS_TOKEN):
         if bytes(token) == rpc.NULL:
             del meta[PROGRESS_TOKEN]
@@ -125,7 +127,7 @@ def _object(value: Raw | None, path: str) -> Members:
         raise RpcError(INVALID_PARAMS, f"{path} must be an object.", status=400) from None
     if twice := raw.repeated_member(value, found):
         raise RpcError(INVALID_PARAMS, f"{path} has {twice[:100]!r} twice. Send it once.", status=400)
-    for name in found:
+    for name in found.keys() - _MEANINGFUL:
         if (proper := _SPELLINGS.get(name.casefold(), name)) != name:
             raise RpcError(INVALID_PARAMS, f"{path} has {name!r}. Spell it {proper!r}, and once.", status=400)
     return found

@@ -60,7 +60,7 @@ def deeper_than(data: bytes, limit: int) -> bool:
 
 def repeated_member(compact_object: Raw | bytes, parsed: Members) -> str | None:
     """A name that the object spells twice. Parsers disagree on which of the two counts."""
-    if len(compact_object) <= 2 or len(compact_object) == 1 + sum([len(k) + len(v) + 4 for k, v in parsed.items()]):
+    if len(compact_object) == len(encode(parsed)):
         return None  # the members that were kept account for every byte
     seen = set()
     for name, _ in json.loads(bytes(compact_object), object_pairs_hook=list, parse_int=str):
