@@ -6,9 +6,10 @@ import re
 import ssl
 from collections.abc import Callable
 
-from nats.aio.client import Client
+from nats.aio.client import Client as NatsClient
 from nats.errors import Error as NatsError
 from nats.errors import SecureConnWantedError
+from nats.protocol.command import pub_cmd
 
 from mcpyard.services.settings import NatsSettings, SettingsError
 from mcpyard.services.tasks import clock
@@ -28,18 +29,34 @@ class Unsent(BusError):
     """The request surely did not reach JetStream."""
 
 
-class _Client(Client):
+class Client(NatsClient):
+    """nats-py's client, with the two things that need its socket."""
+
+    @property
+    def _socket(self) -> asyncio.WriteTransport | None:
+        writer: asyncio.StreamWriter | None = getattr(self._transport, "_io_writer", None)
+        return None if writer is None else writer.transport
+
+    def publish_at_once(self, subject: str, data: bytes, reply: str) -> bool:
+        """Unlike `publish`, does not wait for the event loop's next turn. False if the socket is not ready for it."""
+        socket = self._socket
+        if not self.is_connected or socket is None or socket.is_closing() or socket.get_write_buffer_size():
+            return False
+        socket.writelines([*self._pending, pub_cmd(subject, reply, data)])
+        self._pending, self._pending_data_size = [], 0
+        return True
+
     async def _attempt_reconnect(self) -> None:
         """Drops what was meant for the old server. nats-py would wait until a frozen one had taken it all."""
-        if writer := getattr(self._transport, "_io_writer", None):
-            writer.transport.abort()
+        if socket := self._socket:
+            socket.abort()
         self._pending, self._pending_data_size = [], 0
         await super()._attempt_reconnect()
 
 
 class Connection:
     def __init__(self, settings: NatsSettings, role: str) -> None:
-        self.client: Client = _Client()
+        self.client = Client()
         self.on_closed: Callable[[], object] = lambda: None
         self._settings = settings
         self._role = role

@@ -1,7 +1,9 @@
 """Carries frames between workers, at most once.
 
-Small frames that are sent close together go to a peer as one NATS message. A large frame goes in acknowledged
-chunks in a lane of its own, so that it neither exceeds the limit on a message nor holds up other calls.
+Small frames go to a peer in parcels, since a NATS message costs each process on its way far more than a frame does.
+Under load a parcel waits for a lull, but a full one leaves at once: the peer then works on its calls while this
+worker reads the next. A large frame goes in acknowledged chunks in a lane of its own, so that it neither exceeds the
+limit on a message nor holds up other calls.
 """
 
 import asyncio
@@ -14,19 +16,19 @@ from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
 from msgspec import Raw, Struct, msgpack
-from nats.aio.client import Client
 from nats.aio.msg import Msg
 from nats.aio.subscription import Subscription
 
-from mcpyard.services.bus.connection import FAILURES
+from mcpyard.services.bus.connection import FAILURES, Client
 from mcpyard.services.bus.frames import VERSION, AnyFrame, Frame
 from mcpyard.services.tasks import Tasks, clock, until
 
 log = logging.getLogger(__name__)
 F = TypeVar("F", bound=Frame)
 
+FULL_PARCEL = 12  # frames
 QUIET_TURNS = 3  # of the event loop, in a row and with no new frame, make a lull
-MAX_TURNS = 12
+MAX_TURNS = 24
 CHUNK = 128 << 10
 MAX_BACKLOG = 64 << 20
 CHUNKS_IN_FLIGHT = 4  # to one peer
@@ -75,9 +77,10 @@ class Link:
         self._handlers: dict[type[Frame], Callable[[Any, str], object]] = {}
         self._subscriptions: list[Subscription] = []
         self._receipts = itertools.count(1)
-        self._outbox: list[_Outgoing] = []
+        self._outbox: deque[_Outgoing] = deque()
         self._filling: dict[str, _Outgoing] = {}
         self._waiting = asyncio.Event()
+        self._crowded = False
         self._lanes: dict[tuple[str, str], deque[tuple[int, bytes]]] = {}
         self._windows: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
         self._backlog = 0
@@ -118,29 +121,27 @@ class Link:
             parcel = self._filling[peer] = _Outgoing(next(self._receipts), peer, [])
             self._outbox.append(parcel)
             self._waiting.set()
+        else:
+            self._crowded = True
         parcel.frames.append(Raw(data))
         parcel.size += len(data)
+        if len(parcel.frames) == FULL_PARCEL:
+            self._publish_at_once()
         return parcel.receipt
 
     async def flush(self, seconds: float) -> None:
         await until(lambda: not self._backlog, seconds)
 
     async def _pump(self) -> None:
-        busy = False
         while True:
+            was_crowded, self._crowded = self._crowded, False
             await self._waiting.wait()
-            if not self._client.is_connected:
-                await until(lambda: self._client.is_connected, RECONNECT_SECONDS)
-            if busy:
+            if was_crowded:
                 await self._wait_for_a_lull()
             self._waiting.clear()
-            outbox, self._outbox, self._filling = self._outbox, [], {}
-            for parcel in outbox:
-                await self._publish(parcel)
-            busy = any(len(parcel.frames) > 1 for parcel in outbox)
+            await self._publish()
 
     async def _wait_for_a_lull(self) -> None:
-        """A message costs every process on its way far more than a frame does, so under load more are let in."""
         quiet = 0
         for _ in range(MAX_TURNS):
             backlog = self._backlog
@@ -149,16 +150,28 @@ class Link:
             if quiet == QUIET_TURNS:
                 return
 
-    async def _publish(self, parcel: _Outgoing) -> None:
+    async def _publish(self) -> None:
+        await until(lambda: self._client.is_connected, RECONNECT_SECONDS)
+        while self._outbox:
+            self._filling.clear()
+            parcel = self._outbox.popleft()
+            try:
+                await self._client.publish(*self._message(parcel))
+            except FAILURES:
+                self.on_undelivered(parcel.receipt)
+            finally:
+                self._backlog -= parcel.size
+
+    def _publish_at_once(self) -> None:
+        """What cannot go now is left to the pump."""
+        self._filling.clear()
+        while self._outbox and self._client.publish_at_once(*self._message(self._outbox[0])):
+            self._backlog -= self._outbox.popleft().size
+
+    def _message(self, parcel: _Outgoing) -> tuple[str, bytes, str]:
         # NATS answers at the reply subject only if no one listens, which proves that nothing was delivered.
         bounce = f"mcpyard.bounce.{self.address}.{parcel.receipt}"
-        try:
-            data = _encode(Parcel(VERSION, self.address, parcel.frames))
-            await self._client.publish(f"mcpyard.to.{parcel.peer}", data, bounce)
-        except FAILURES:
-            self.on_undelivered(parcel.receipt)
-        finally:
-            self._backlog -= parcel.size
+        return f"mcpyard.to.{parcel.peer}", _encode(Parcel(VERSION, self.address, parcel.frames)), bounce
 
     def _send_in_lane(self, peer: str, id: str, data: bytes) -> int:
         if (peer, id) not in self._lanes:
@@ -171,7 +184,7 @@ class Link:
     async def _empty_lane(self, peer: str, id: str) -> None:
         lane = self._lanes[peer, id]
         window = self._windows.setdefault(peer, asyncio.Semaphore(CHUNKS_IN_FLIGHT))
-        await until(lambda: self._client.is_connected, RECONNECT_SECONDS)
+        await self._publish()  # the small frames that the call sent before this one
         while lane:
             receipt, data = lane.popleft()
             async with window:
