@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 
 GATEWAY, INVOKER = "gateway", "invoker"
 PROOF_SECONDS = 3
+LATE_SECONDS = 3  # for so long after a proof has run out, requests wait for the next
 HOLD_SECONDS = LEASE_SECONDS - 1  # the last second is for ending children
 
 
@@ -44,6 +45,7 @@ class Presence:
         self._replica = replica
         self._link = link
         self._proven_at = -math.inf
+        self._next_proof = asyncio.Event()
         self._held_until: float | None = None
         self._revision = 0  # of its last lease
         self._subscribed_as = link.address
@@ -65,6 +67,17 @@ class Presence:
             return None
         cause = self._replica.broken or self._trouble or "it is catching up"
         return f"This worker cannot prove that it is current: {cause.rstrip('.')}."
+
+    async def lasting_problem(self) -> str | None:
+        """`problem`, after waiting for a proof that is only late.
+
+        A crowd of callers slows each step of the proof. While they wait here it is soon done, and none is refused.
+        """
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(max(0, self._proven_at + PROOF_SECONDS + LATE_SECONDS - clock())):
+                while not (self.current or self._replica.broken):
+                    await self._next_proof.wait()
+        return self.problem
 
     def invokers(self) -> list[str]:
         return [address for address in self.roster if address.startswith(INVOKER)]
@@ -141,3 +154,5 @@ class Presence:
             await self._replica.catch_up()
         if address == self._link.address:
             self._proven_at = began
+            self._next_proof.set()
+            self._next_proof.clear()

@@ -59,6 +59,7 @@ class Responder:
     def unwatch(self) -> None:
         if self._watcher is not None:
             self._watcher.cancel()
+        self._watcher = self.on_disconnect = None  # both lead back here, and cycles would wait for the collector
 
     async def open_stream(self) -> None:
         if not self.streaming:

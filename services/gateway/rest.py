@@ -53,7 +53,7 @@ class RestApi:
 
     async def _guarded(self, serve: Callable[[Request, str], Awaitable[bytes]], request: Request) -> Response:
         try:
-            principal = self._authenticate(request)
+            principal = await self._authenticate(request)
             await self._control.admit(principal, PATH)
             return Response(
                 await serve(request, principal), headers={"Cache-Control": "no-store"}, media_type="application/json"
@@ -63,8 +63,8 @@ class RestApi:
         except ClientDisconnect:
             return Response(status_code=400)
 
-    def _authenticate(self, request: Request) -> str:
-        if reason := self._presence.problem:
+    async def _authenticate(self, request: Request) -> str:
+        if reason := await self._presence.lasting_problem():
             raise Refusal(Code.UNAVAILABLE, f"{reason} Try again.")
         try:
             return self._auth.on_control_plane(dict(request.headers.raw))

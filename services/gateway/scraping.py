@@ -25,7 +25,7 @@ class Scraping:
         self._node = node
 
     async def _metrics(self, request: Request) -> Response:
-        if reason := self._node.presence.problem:
+        if reason := await self._node.presence.lasting_problem():
             return problem(Refusal(Code.UNAVAILABLE, f"{reason} Try again."))
         try:
             await self._control.admit(self._auth.on_control_plane(dict(request.headers.raw)), PATH)

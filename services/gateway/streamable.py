@@ -44,7 +44,7 @@ class Endpoint:
 
     async def serve(self, method: str, path: str, responder: Responder) -> None:
         try:
-            if problem := self._presence.problem:
+            if not self._presence.current and (problem := await self._presence.lasting_problem()):
                 raise RpcError(rpc.INTERNAL_ERROR, f"{problem} Try again.", {"code": Code.UNAVAILABLE}, status=503)
             principal = self._identify(responder.headers)
             await self._plane.admit(principal, path, responder)
