@@ -63,12 +63,13 @@ class ExportConfig(Arguments, kw_only=True):
 class _Declaring(Arguments, kw_only=True):
     configuration: Annotated[dict[str, Any], about("A document of the form that sys_export_config gives.")]
     prune: Annotated[bool, about("Also delete what its sections do not list, and revoke such keys.")] = False
+    keep: Annotated[tuple[str, ...], about("Clients that `prune` leaves as they are, although unlisted.")] = ()
     merge: Annotated[bool, about("A client keeps the limits, policies and accounts that it leaves out.")] = False
 
     async def aim(self) -> "Aim":
         from mcpyard.services.config import running
 
-        return await running.aim_at(self.configuration, prune=self.prune, merge=self.merge)
+        return await running.aim_at(self.configuration, prune=self.prune, keep=self.keep, merge=self.merge)
 
 
 class _Returning(Arguments, kw_only=True):

@@ -25,7 +25,7 @@ _SPELLINGS = {
     "cwd": ("cwd", "workingdirectory"),
     "env": ("env", "environment", "envs"),
     "envFile": ("envfile",),
-    "env_vars": ("envvars",),
+    "env_vars": ("envvars", "envkeys"),
     "url": ("url", "httpurl", "serverurl", "baseurl", "uri"),
     "headers": ("headers", "httpheaders"),
     "env_http_headers": ("envhttpheaders",),
@@ -36,6 +36,7 @@ _SPELLINGS = {
 }
 _FIELDS = {spelling: field for field, spellings in _SPELLINGS.items() for spelling in spellings}
 _TYPES = {"stdio": "stdio", "local": "stdio", "http": "http", "remote": "http", "streamablehttp": "http"}
+_OF_THE_HOST = ("builtin", "platform", "frontend", "sdk")
 _NOT_OF = {
     "stdio": ("url", "headers", "env_http_headers", "bearer_token", "bearer_token_env_var"),
     "http": ("command", "args", "cwd"),
@@ -99,6 +100,8 @@ class HostServer:
         named = folded(str(self._values.get("type", "")))
         if named == "sse" or (not named and re.search(r"/sse/?\s*(\?|$)", str(self._values.get("url")))):
             raise Skipped(_NO_SSE)
+        if named in _OF_THE_HOST:
+            raise Skipped("it is a part of the host, and no server.")
         if named and named not in _TYPES:
             near = did_you_mean(named, ("stdio", "http", "streamable-http"))
             raise Mistake(f"Its `type` is not known.{near} Use stdio, with `command`, or http, with `url`.")

@@ -27,7 +27,7 @@ def containers(data: Any, depth: int = _DEEPEST) -> list[Found]:
         level = [
             ((*at, key), value) for at, parent in level if isinstance(parent, dict) for key, value in parent.items()
         ]
-        found = [_unwrapped(at, value) for at, value in level if _is_container(str(at[-1]))]
+        found = [_unwrapped(at, value) for at, value in level if _holds_servers(str(at[-1]), value)]
         if filled := [(at, value) for at, value in found if value and isinstance(value, dict | list)]:
             return filled
         empty += [(at, {}) for at, value in found if value in (None, {}, [])]
@@ -60,6 +60,7 @@ def clients(source: Source, found: list[Found], references: References) -> tuple
                 client = HostServer(source, where, title, entry, references).client()
             except Skipped as reason:
                 source.notes.append(f"{title!r} is skipped: {reason}")
+                source.skipped.append(name)
                 continue
             if read.setdefault(name, client) != client or places.setdefault(name, where)[-1] != where[-1]:
                 raise Mistake(f"This and {dotted(places[name])} would both be the client {name!r}. Rename one.")
@@ -77,6 +78,11 @@ def valid_name(title: str) -> str:
         return name
     digest = hashlib.sha256(title.encode(errors="replace")).hexdigest()[:6]
     return f"{name[: _LONGEST_NAME - 7].rstrip('-_') or 'server'}-{digest}"
+
+
+def _holds_servers(key: str, value: Any) -> bool:
+    """Goose has its servers under `extensions`, a key that others use for other things."""
+    return _is_container(key) or (folded(key) == "extensions" and isinstance(value, dict) and bool(bare(value)))
 
 
 def _is_container(key: str) -> bool:

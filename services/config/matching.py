@@ -25,6 +25,7 @@ from mcpyard.services.tasks import new_id
 class Goal:
     configuration: Configuration
     prune: bool = False
+    keep: tuple[str, ...] = ()  # clients
     merge: bool = False
     notes: tuple[str, ...] = ()
     earlier: bool = False  # it was so once, so it is not checked as something new is
@@ -97,11 +98,11 @@ class Matcher:
     def _prune_the_rest(self) -> None:
         state = self.steps.state
         for section, names, delete in (
-            ("bundles", state.bundles, DeleteBundle),
-            ("composites", state.composites, DeleteComposite),
-            ("clients", state.clients, DeleteClient),
+            ("bundles", state.bundles.keys(), DeleteBundle),
+            ("composites", state.composites.keys(), DeleteComposite),
+            ("clients", state.clients.keys() - self.goal.keep, DeleteClient),
         ):
-            for name in sorted(names.keys() - self._section(section).keys()):
+            for name in sorted(names - self._section(section).keys()):
                 if self._goes(section, f"{section.removesuffix('s')} {name}"):
                     with self.steps.at("prune"):
                         self.steps.give(delete, name=name)

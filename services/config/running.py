@@ -32,11 +32,11 @@ Aim = Callable[[State, datetime], Goal]
 _OF_INVOKERS = frozenset({CatalogueRecorded.TOPIC, PartStored.TOPIC})
 
 
-async def aim_at(document: dict[str, Any], *, prune: bool, merge: bool) -> Aim:
+async def aim_at(document: dict[str, Any], *, prune: bool, keep: tuple[str, ...], merge: bool) -> Aim:
     configuration, problems = await asyncio.to_thread(checked, document)  # slow for a large one
     if problems:
         raise invalid(listed(list(map(str, problems))))
-    return lambda state, at: Goal(configuration=configuration, prune=prune, merge=merge)
+    return lambda state, at: Goal(configuration=configuration, prune=prune, keep=keep, merge=merge)
 
 
 async def plan(context: Context, aim: Aim) -> Plan:

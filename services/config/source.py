@@ -19,6 +19,7 @@ class Source:
         self.name = "stdin" if piped else str(path)
         self.folder = path.absolute().parent.resolve()
         self.notes: list[str] = []
+        self.skipped: list[str] = []  # the clients that it names, but cannot describe
         self.problems: list[Problem] = []
         try:
             self._text = syntax.unpasted(syntax.decode(sys.stdin.buffer.read() if piped else path.read_bytes()))

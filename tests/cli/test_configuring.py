@@ -111,3 +111,14 @@ def test_up_starts_nothing_if_its_file_is_bad(deployment, tmp_path):
 
     assert (done.returncode, deployment.data.exists()) == (1, False)
     assert f"{file}:3" in done.stderr
+
+
+def test_prune_spares_a_client_whose_server_the_file_names_but_cannot_describe(deployment):
+    deployment.up()
+    bridged, gone = deployment.register(), deployment.register()
+    text = json.dumps({"mcpServers": {bridged.upper(): {"type": "sse", "url": "http://127.0.0.1:1/sse"}}})
+
+    done = deployment.cli("apply", "-", "--prune", input=text)
+
+    assert f"- client {gone}" in done.stdout
+    assert [client["name"] for client in deployment.items("list_clients")] == [bridged]

@@ -384,3 +384,18 @@ def test_a_bad_server_is_named_with_the_cause_and_no_secret(complaint, entry, ca
     assert re.match(r"file:\d+: mcpServers\.broken", said)
     assert cause in said
     assert "hunter2" not in said
+
+
+def test_gooses_extensions_are_servers_unless_they_are_built_in(read):
+    time = {"type": "stdio", "cmd": "uvx", "args": ["mcp-server-time"], "env_keys": ["PIN"], "enabled": True}
+    found = read({"GOOSE_MODEL": "any", "extensions": {"developer": {"type": "builtin"}, "time": time}}, PIN=SECRET)
+
+    accounts = {"default": {"env": {"PIN": SECRET}, "headers": {}}}
+    assert found.configuration["clients"] == {"time": CLEAN | {"accounts": accounts}}
+    assert found.source.notes == ["'developer' is skipped: it is a part of the host, and no server."]
+
+
+def test_an_editors_extensions_do_not_hide_its_servers(read):
+    editor = {"extensions": ["ms-python.python"], "mcp": {"servers": {"time": SERVER}}}
+
+    assert read({"customizations": {"vscode": editor}}).configuration["clients"] == {"time": CLEAN}
