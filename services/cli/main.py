@@ -6,6 +6,7 @@ A command's module imports what is slow (the SDK, the servers, NATS) inside the 
 import io
 import os
 import sys
+from pathlib import Path
 from typing import Annotated, NoReturn
 
 import typer
@@ -44,6 +45,7 @@ def _root(
 
 
 def main() -> None:
+    _reopen_closed_streams()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a label may have letters that the locale has not
     try:
@@ -52,6 +54,13 @@ def main() -> None:
         _fail(error, BAD_SETTINGS)
     except CommandError as error:
         _fail(error, FAILED)
+
+
+def _reopen_closed_streams() -> None:
+    """Some schedulers start a program without them."""
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:
+            setattr(sys, name, Path(os.devnull).open(mode))  # noqa: SIM115 - for as long as the process lives
 
 
 def _run() -> None:

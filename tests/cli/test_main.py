@@ -68,3 +68,11 @@ def test_every_flag_and_variable_is_on_the_settings_page():
     page = (Path(__file__).parents[2] / "docs/settings.md").read_text()
 
     assert [word for flag in FLAGS for word in (flag.opts[0], flag.envvar) if f"`{word}" not in page] == []
+
+
+@pytest.mark.parametrize("words", [["plan", "-"], ["audit", "verify", "--file", "-"]], ids=" ".join)
+def test_a_closed_stdin_reads_as_an_empty_one(words):
+    done = subprocess.run(["sh", "-c", '"$@" <&-', "sh", PROGRAM, *words], capture_output=True, text=True, check=False)
+
+    assert done.returncode == 1
+    assert re.fullmatch(r"mcpyard: .*(is empty|not an export).*\n", done.stderr)
