@@ -131,10 +131,7 @@ def _decide(state: State, record: Decided) -> tuple[str, str]:
     if record.decision != access.VERSION:
         return "not decided", f"It was made by version {record.decision} of the rules. Upgrade mcpyard."
     ask = Ask(record.principal, record.endpoint, record.at, record.name, record.confirmed, record.method)
-    try:
-        verdict = access.decide_step(state, ask, record.step)
-    except KeyError as missing:
-        return "not decided", f"The event log uses {missing} without having it, which mcpyard never writes."
+    verdict = access.decide_step(state, ask, record.step)
     if isinstance(verdict, Denial):
         return _said(verdict.why), verdict.reason
     if isinstance(verdict, Route):
