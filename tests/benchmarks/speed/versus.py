@@ -6,7 +6,7 @@ from statistics import median
 from tests.benchmarks.speed import rigs
 from tests.benchmarks.speed.load import drive
 
-ROUNDS, SECONDS, WARM_UP_SECONDS = 5, 2.5, 1
+ROUNDS, SECONDS, WARM_UP_SECONDS = 5, 3, 3  # Node needs that long to compile its hot path again
 PARTS = ("gateway", "invoker", "nats-server")
 PEERS_MEGABYTES = 260
 
@@ -21,13 +21,14 @@ def measure(target, meter, connections):
 
 def run(report):
     with rigs.deployment() as deployment:
-        yard, peer = rigs.Yard(deployment), rigs.Peer(deployment)
+        # A peer for each era, so that neither's load spoils the code that was compiled for the other.
+        yard, peer, modern_peer = rigs.Yard(deployment), rigs.Peer(deployment), rigs.Peer(deployment)
         cases = {
             "mcpyard, legacy, client": (yard.client(), yard.meter, 32),
             "mcp-proxy, legacy": (peer.client(), peer.meter, 32),
             "mcpyard, legacy, bundle": (yard.bundle(), yard.meter, 32),
             "mcpyard, modern, client": (yard.client(modern=True), yard.meter, 32),
-            "mcp-proxy, modern": (peer.client(modern=True), peer.meter, 32),
+            "mcp-proxy, modern": (modern_peer.client(modern=True), modern_peer.meter, 32),
             "mcpyard, modern, bundle": (yard.bundle(modern=True), yard.meter, 32),
             "mcpyard, legacy, client, alone": (yard.client(), yard.meter, 1),
             "mcp-proxy, legacy, alone": (peer.client(), peer.meter, 1),
