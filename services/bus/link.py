@@ -129,6 +129,10 @@ class Link:
             self._publish_at_once()
         return parcel.receipt
 
+    def has_lane_to(self, peer: str) -> bool:
+        """While this holds, a small frame for the peer may overtake a large one of another call."""
+        return any(peer == lanes_peer for lanes_peer, _ in self._lanes)
+
     async def flush(self, seconds: float) -> None:
         await until(lambda: not self._backlog, seconds)
 

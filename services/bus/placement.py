@@ -6,10 +6,11 @@ import random
 from mcpyard.events.refusal import Code, Refusal
 from mcpyard.services.bus.frames import Leaving, Load, Weigh
 from mcpyard.services.bus.node import Node
-from mcpyard.services.tasks import clock
+from mcpyard.services.tasks import clock, until
 
 WEIGH_SECONDS = 1
 SHUN_SECONDS = 3
+LARGE_CALL_SECONDS = 1  # as long as a leaving invoker waits for the answer
 
 
 class Placement:
@@ -46,7 +47,7 @@ class Placement:
     async def _on_leaving(self, query: Leaving) -> bool:
         self._leaving.add(query.invoker)
         self.forget_the_dead()
-        return True
+        return await until(lambda: not self._node.link.has_lane_to(query.invoker), LARGE_CALL_SECONDS)
 
     async def _least_loaded(self) -> str | None:
         await self._node.presence.call_roll()

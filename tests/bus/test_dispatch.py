@@ -4,7 +4,7 @@ import pytest
 
 from mcpyard.services.bus import dispatch, presence
 from mcpyard.services.bus.dispatch import Dispatcher, deadline
-from mcpyard.services.bus.frames import Call, Caller, Done, Failed, Load, Moved, Weigh
+from mcpyard.services.bus.frames import Call, Caller, Done, Failed, Leaving, Load, Moved, Weigh
 from mcpyard.services.protocol.rpc import Reply
 from mcpyard.services.tasks import new_id, until
 from tests.support import unique
@@ -116,3 +116,16 @@ async def test_calls_past_a_gateways_limits_are_overloaded(dispatcher, monkeypat
     for task in waiting:
         task.cancel()
     assert await until(lambda: not dispatcher.flights, 30)
+
+
+async def test_a_leaving_invoker_is_answered_only_after_a_large_call_that_was_on_its_way(join, dispatcher):
+    desk = Desk(await join("invoker"))
+    address, gateway = desk.node.link.address, dispatcher.node.link.address
+    call = Call(
+        new_id(), unique(), "default", 0, deadline(), CALLER, b"1", "tools/call", "t", False, "t", "", bytes(1 << 20)
+    )
+
+    with dispatcher.open(call, call.deadline, address):
+        await desk.node.queries.ask([gateway], Leaving("", address), bool, 30)
+
+        assert desk.calls.get_nowait() == (call.id, gateway)
