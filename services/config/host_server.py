@@ -25,7 +25,8 @@ _SPELLINGS = {
     "cwd": ("cwd", "workingdirectory"),
     "env": ("env", "environment", "envs"),
     "envFile": ("envfile",),
-    "env_vars": ("envvars", "envkeys"),
+    "env_vars": ("envvars",),
+    "env_keys": ("envkeys",),
     "url": ("url", "httpurl", "serverurl", "baseurl", "uri"),
     "headers": ("headers", "httpheaders"),
     "env_http_headers": ("envhttpheaders",),
@@ -36,7 +37,7 @@ _SPELLINGS = {
 }
 _FIELDS = {spelling: field for field, spellings in _SPELLINGS.items() for spelling in spellings}
 _TYPES = {"stdio": "stdio", "local": "stdio", "http": "http", "remote": "http", "streamablehttp": "http"}
-_OF_THE_HOST = ("builtin", "platform", "frontend", "sdk")
+_OF_THE_HOST = ("builtin", "platform", "frontend", "inlinepython", "sdk")
 _NOT_OF = {
     "stdio": ("url", "headers", "env_http_headers", "bearer_token", "bearer_token_env_var"),
     "http": ("command", "args", "cwd"),
@@ -134,6 +135,8 @@ class HostServer:
         with self._checking("env_vars"):
             variables = self._references.variables
             self._env.update({name: variables[name] for name in self._list("env_vars") if name in variables})
+        with self._checking("env_keys"):  # these, unlike the above, are needed
+            self._env.update({name: self._references.fill(f"${{{name}}}") for name in self._list("env_keys")})
         self._env.update(self._filled("env", "="))
         self._refer_to_env()
 

@@ -82,7 +82,11 @@ def valid_name(title: str) -> str:
 
 def _holds_servers(key: str, value: Any) -> bool:
     """Goose has its servers under `extensions`, a key that others use for other things."""
-    return _is_container(key) or (folded(key) == "extensions" and isinstance(value, dict) and bool(bare(value)))
+    if key == "extensions" and isinstance(value, dict):
+        return any(
+            isinstance(entry, dict) and "type" in entry and entry.keys() & {"cmd", "uri"} for entry in value.values()
+        )
+    return _is_container(key)
 
 
 def _is_container(key: str) -> bool:

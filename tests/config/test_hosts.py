@@ -13,6 +13,7 @@ from mcpyard.events.client import Definition
 from mcpyard.services.config import reading
 from mcpyard.services.config.hosts import valid_name
 from mcpyard.services.config.moving import Mover
+from mcpyard.services.config.problems import BadFile
 from mcpyard.services.control.fields import NAME_PATTERN
 from mcpyard.services.invoker.launch import Launch
 
@@ -395,7 +396,13 @@ def test_gooses_extensions_are_servers_unless_they_are_built_in(read):
     assert found.source.notes == ["'developer' is skipped: it is a part of the host, and no server."]
 
 
-def test_an_editors_extensions_do_not_hide_its_servers(read):
-    editor = {"extensions": ["ms-python.python"], "mcp": {"servers": {"time": SERVER}}}
+def test_a_secret_that_goose_keeps_elsewhere_is_asked_for(read):
+    with pytest.raises(BadFile, match="PIN"):
+        read({"extensions": {"time": {"type": "stdio", "cmd": "uvx", "env_keys": ["PIN"]}}})
+
+
+@pytest.mark.parametrize("extensions", [["ms-python.python"], {"theme": {"url": URL}, "autoUpdate": True}], ids=str)
+def test_an_editors_extensions_are_no_servers_and_hide_none(read, extensions):
+    editor = {"extensions": extensions, "mcp": {"servers": {"time": SERVER}}}
 
     assert read({"customizations": {"vscode": editor}}).configuration["clients"] == {"time": CLEAN}

@@ -34,7 +34,8 @@ class Proposal:
         except BadFile as error:
             raise CommandError(str(error)) from None
         arguments = {"configuration": read.configuration, "merge": read.merge, "prune": prune}
-        arguments["keep"] = read.source.skipped
+        if prune and read.source.skipped:
+            arguments["keep"] = read.source.skipped
         return cls("sys_plan_config", "sys_apply_config", arguments, read.source.notes, read.located)
 
     @classmethod
