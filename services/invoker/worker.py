@@ -1,6 +1,7 @@
 """The invoker: takes frames from gateways, and keeps track of the jobs that they start."""
 
 import asyncio
+import logging
 import time
 from collections.abc import Awaitable, Callable
 from typing import Any
@@ -18,6 +19,8 @@ from mcpyard.services.invoker.upstream import StartFailed
 from mcpyard.services.protocol import rpc
 from mcpyard.services.protocol.rpc import Reply, RpcError
 from mcpyard.services.tasks import clock, until
+
+log = logging.getLogger(__name__)
 
 MAX_JOBS = 10_000
 MAX_JOB_BYTES = 256 << 20
@@ -103,6 +106,8 @@ class Invoker:
     async def _see_through(self, job: Job[Any], work: Awaitable[Done | Failed | Moved], size: int) -> None:
         try:
             job.finish(await work)
+        except Exception:  # asyncio would tell of it only when the collector frees the task
+            log.exception("a job failed", extra={"call": job.id})
         finally:
             self._bytes -= size
             del self._jobs[job.id]

@@ -5,6 +5,8 @@ import pytest
 from mcpyard.services.bus import dispatch, presence
 from mcpyard.services.bus.dispatch import Dispatcher, deadline
 from mcpyard.services.bus.frames import Call, Caller, Done, Failed, Leaving, Load, Moved, Weigh
+from mcpyard.services.invoker.session import Equipment
+from mcpyard.services.invoker.worker import Invoker
 from mcpyard.services.protocol.rpc import Reply
 from mcpyard.services.tasks import new_id, until
 from tests.support import unique
@@ -129,3 +131,17 @@ async def test_a_leaving_invoker_is_answered_only_after_a_large_call_that_was_on
         await desk.node.queries.ask([gateway], Leaving("", address), bool, 30)
 
         assert desk.calls.get_nowait() == (call.id, gateway)
+
+
+async def test_a_fault_in_an_invokers_own_code_is_logged_at_once_with_the_calls_id(join, dispatcher, caplog):
+    async def faulty(job):
+        job.begin()
+        raise RuntimeError("planted")
+
+    Invoker(Equipment(await join("invoker"), None, {}), max_sessions=1).carry = faulty
+    await dispatcher.node.presence.call_roll()
+
+    outcome = await send(dispatcher)
+
+    [logged] = [record for record in caplog.records if record.exc_info]
+    assert (logged.call, str(logged.exc_info[1]), outcome.code) == (outcome.id, "planted", "outcome_unknown")
