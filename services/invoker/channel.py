@@ -63,7 +63,6 @@ class Channel:
         self.spent = False  # a new child would serve better
         self._on_notification = on_notification
         self._on_end = on_end
-        self._loop = asyncio.get_running_loop()
         self._ids = itertools.count(1)
         self._pending: dict[int, Pending] = {}
         self._abandoned: dict[int, tuple[tuple[str, str], float]] = {}
@@ -83,7 +82,7 @@ class Channel:
         if self.cause is not None:
             raise NotDelivered(f"The upstream {self.cause}; nothing was sent. Try again.", retry=True)
         self.upstream.send(Outgoing(rpc.request(b"%d" % id, method, params), id, method, self.revision, tool))
-        pending = self._pending[id] = Pending(id, self._loop.create_future(), patron, method)
+        pending = self._pending[id] = Pending(id, asyncio.get_running_loop().create_future(), patron, method)
         return pending
 
     async def wait(self, pending: Pending) -> Reply:
