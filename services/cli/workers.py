@@ -16,6 +16,7 @@ from mcpyard.services.bus.presence import GATEWAY, INVOKER
 from mcpyard.services.cli.process import allow_many_files, conceal
 from mcpyard.services.sealing import Vault
 from mcpyard.services.settings import GatewaySettings, InvokerSettings, SettingsError, WorkerSettings
+from mcpyard.services.tasks import cancel_firmly
 from mcpyard.services.telemetry.meter import Meter
 from mcpyard.services.telemetry.tracing import spans_if_wanted
 
@@ -135,12 +136,12 @@ def _stop_signal() -> asyncio.Event:
 async def _work(node: Node, vault: Vault, stop: asyncio.Event) -> None:
     """Returns when the worker is told to stop, whether or not it has reached NATS by then."""
     either = [asyncio.create_task(stop.wait()), asyncio.create_task(_take_part(node, vault))]
-    done, pending = await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
-    for task in pending:
-        task.cancel()
+    await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+    await cancel_firmly(either)
     log.info("stopping", extra={"worker": node.link.address})
-    for task in done:
-        task.result()
+    for task in either:
+        if not task.cancelled():
+            task.result()
 
 
 async def _take_part(node: Node, vault: Vault) -> None:
