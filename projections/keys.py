@@ -21,7 +21,7 @@ class KeyView(Struct, frozen=True):
         return PRINCIPAL_PREFIX + self.id
 
     def live(self, at: datetime) -> bool:
-        return not self.revoked and (self.grant.expires_at is None or not self.grant.expired(at))
+        return not (self.revoked or self.grant.expired(at))
 
 
 class Keys(dict[str, KeyView]):
@@ -30,14 +30,13 @@ class Keys(dict[str, KeyView]):
     def __init__(self, source: "Keys | None" = None) -> None:
         super().__init__(source or {})
         self._by_hash: dict[str, str] = dict(source._by_hash) if source else {}
-        self._by_principal: dict[str, str] = dict(source._by_principal) if source else {}
         self._by_label: dict[str, str] = dict(source._by_label) if source else {}
 
     def with_hash(self, hash: str) -> KeyView | None:
         return self.get(self._by_hash.get(hash, ""))
 
     def of_principal(self, principal: str) -> KeyView | None:
-        return self.get(self._by_principal.get(principal, ""))
+        return self.get(principal[len(PRINCIPAL_PREFIX) :]) if principal.startswith(PRINCIPAL_PREFIX) else None
 
     def labelled(self, label: str, at: datetime) -> KeyView | None:
         """The live key with this label."""
@@ -52,7 +51,7 @@ class Keys(dict[str, KeyView]):
         match event:
             case KeyMinted(hash=hash, grant=grant):
                 self[id] = KeyView(id, grant, event.timestamp)
-                self._by_hash[hash] = self._by_principal[self[id].principal] = self._by_label[grant.label] = id
+                self._by_hash[hash] = self._by_label[grant.label] = id
             case KeyUpdated(grant=grant):
                 self[id] = replace(self[id], grant=grant)
                 self._by_label[grant.label] = id
