@@ -13,6 +13,7 @@ from collections.abc import Callable
 
 from msgspec import Struct, json
 
+from mcpyard.events.refusal import Code, Refusal
 from mcpyard.events.topics import TOPICS
 from mcpyard.services.bus.connection import BusError
 from mcpyard.services.bus.link import Link
@@ -78,6 +79,10 @@ class Presence:
                 while not (self.current or self._replica.broken):
                     await self._next_proof.wait()
         return self.problem
+
+    async def require_current(self) -> None:
+        if reason := await self.lasting_problem():
+            raise Refusal(Code.UNAVAILABLE, f"{reason} Try again.")
 
     def invokers(self) -> list[str]:
         return [address for address in self.roster if address.startswith(INVOKER)]

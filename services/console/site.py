@@ -54,8 +54,7 @@ class Site:
     async def _guarded(self, serve: Callable[[Request], Awaitable[Response]], request: Request) -> Response:
         try:
             guard.require_own_origin(request)
-            if reason := await self._node.presence.lasting_problem():
-                raise Refusal(Code.UNAVAILABLE, f"{reason} Try again.")
+            await self._node.presence.require_current()
             response = await serve(request)
         except Refusal as refusal:
             response = await self._problem(refusal, None)

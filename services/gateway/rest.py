@@ -64,8 +64,7 @@ class RestApi:
             return Response(status_code=400)
 
     async def _authenticate(self, request: Request) -> str:
-        if reason := await self._presence.lasting_problem():
-            raise Refusal(Code.UNAVAILABLE, f"{reason} Try again.")
+        await self._presence.require_current()
         try:
             return self._auth.on_control_plane(dict(request.headers.raw))
         except RpcError as error:

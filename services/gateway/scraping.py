@@ -25,9 +25,8 @@ class Scraping:
         self._node = node
 
     async def _metrics(self, request: Request) -> Response:
-        if reason := await self._node.presence.lasting_problem():
-            return problem(Refusal(Code.UNAVAILABLE, f"{reason} Try again."))
         try:
+            await self._node.presence.require_current()
             await self._control.admit(self._auth.on_control_plane(dict(request.headers.raw)), PATH)
             readings, _ = await read_cluster(self._node)
         except RpcError as error:
