@@ -10,6 +10,10 @@ from mcpyard.events.key import Grant, KeyMinted, KeyRevoked, KeyUpdated
 PRINCIPAL_PREFIX = "key:"
 
 
+def key_of(principal: str) -> str | None:
+    return principal.removeprefix(PRINCIPAL_PREFIX) if principal.startswith(PRINCIPAL_PREFIX) else None
+
+
 class KeyView(Struct, frozen=True):
     id: str
     grant: Grant
@@ -36,7 +40,7 @@ class Keys(dict[str, KeyView]):
         return self.get(self._by_hash.get(hash, ""))
 
     def of_principal(self, principal: str) -> KeyView | None:
-        return self.get(principal[len(PRINCIPAL_PREFIX) :]) if principal.startswith(PRINCIPAL_PREFIX) else None
+        return self.get(key_of(principal) or "")
 
     def labelled(self, label: str, at: datetime) -> KeyView | None:
         """The live key with this label."""

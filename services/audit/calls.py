@@ -8,7 +8,7 @@ from typing import NamedTuple, Self
 from msgspec import Struct
 
 from mcpyard.events.records import AnyRecord, Decided, Denied, Ended, Refused, SignInsFailed, Started
-from mcpyard.projections.keys import PRINCIPAL_PREFIX
+from mcpyard.projections.keys import key_of
 
 CONTROL, SIGN_IN = "control", "sign_in"  # the methods of what is not a call
 LONGEST_QUEUE = 20_000
@@ -142,7 +142,3 @@ class Joiner:
                 self._aside[item.id] = self._open.pop(self._queue.popleft().id)
             else:
                 return
-
-
-def key_of(principal: str) -> str | None:
-    return principal.removeprefix(PRINCIPAL_PREFIX) if principal.startswith(PRINCIPAL_PREFIX) else None
